@@ -1,0 +1,146 @@
+"""Quicker ways to run a model's linear layers and norms on the few tokens of a step or a replay.
+
+They read the model's own weights, copy none for good, and differ from its own results only by rounding.
+"""
+
+import platform
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+MIN_WEIGHTS = 1 << 16  # below this a product is all overhead
+TILE_ROWS = range(48, 193)
+MIN_ONEDNN_TOKENS = 4  # fewer do not repay its packing of the weights
+MIN_WIDENED_TOKENS = 8
+WIDENED_WEIGHTS = 1 << 20  # how many are converted at a time
+
+
+@cache
+def tiling_pays() -> bool:
+    """Whether this is MKL on an AMD processor, where it gives a product with few rows hardly more than one core."""
+    cpuinfo = Path("/proc/cpuinfo")
+    vendor = cpuinfo.read_text() if cpuinfo.exists() else platform.processor()
+    return bool(torch.backends.mkl.is_available()) and "AuthenticAMD" in vendor
+
+
+@cache
+def _onednn_pays() -> bool:
+    """Whether oneDNN multiplies a few float32 tokens faster than MKL, which is torch's own choice for them."""
+    wide = torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(torch.backends.mkldnn.is_available() and (wide or tiling_pays()))
+
+
+@cache
+def _emulated(dtype: torch.dtype) -> bool:
+    """Whether this x86 CPU has no fast matrix product in `dtype`."""
+    if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return dtype == torch.float16 and not torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
+@cache
+def _tile_count(outputs: int, threads: int) -> int | None:
+    return next((outputs // rows for rows in TILE_ROWS if outputs % (rows * threads) == 0), None)
+
+
+def _product(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` in float32, for at least `MIN_ONEDNN_TOKENS` tokens."""
+    if not (_onednn_pays() and torch.backends.mkldnn.enabled):
+        return linear(hidden, weight, bias)
+    result: Tensor = torch.ops.mkldnn._linear_pointwise.default(hidden, weight, bias, "none", [], "")
+    return result
+
+
+def _linear(module: nn.Linear) -> Callable[[Tensor], Tensor] | None:
+    weight, bias = module.weight, module.bias
+    if type(weight) is not nn.Parameter or not weight.is_cpu or not weight.is_contiguous():
+        return None
+    if weight.numel() < MIN_WEIGHTS or torch.is_autocast_enabled("cpu"):
+        return None
+    outputs, inputs = weight.shape
+    count = _tile_count(outputs, torch.get_num_threads()) if tiling_pays() else None
+    tiles = None if count is None else weight.detach().view(count, -1, inputs)
+
+    def in_float32(hidden: Tensor) -> Tensor:
+        tokens = hidden.numel() // inputs
+        if tokens >= MIN_ONEDNN_TOKENS:
+            return _product(hidden, weight, bias)
+        if tiles is None or not tokens:
+            return linear(hidden, weight, bias)
+        result = torch.bmm(tiles, hidden.reshape(1, tokens, inputs).mT.expand(len(tiles), -1, -1))
+        if tokens > 1:
+            result = result.view(outputs, tokens).T.contiguous()
+        result = result.view(*hidden.shape[:-1], outputs)
+        return result if bias is None else result + bias
+
+    def widened(hidden: Tensor) -> Tensor:
+        if hidden.numel() < MIN_WIDENED_TOKENS * inputs:
+            return linear(hidden, weight, bias)
+        tokens = hidden.reshape(-1, inputs).float()
+        result = hidden.new_empty(len(tokens), outputs)
+        step = max(256, WIDENED_WEIGHTS // inputs // 256 * 256)
+        for first in range(0, outputs, step):
+            part = _product(tokens, weight[first : first + step].float(), None)
+            result[:, first : first + step] = part if bias is None else part + bias[first : first + step]
+        return result.view(*hidden.shape[:-1], outputs)
+
+    if weight.dtype == torch.float32:
+        return in_float32 if tiles is not None or _onednn_pays() else None
+    return widened if _emulated(weight.dtype) else None
+
+
+def _rms_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
+    weight, epsilon = module.weight, module.variance_epsilon
+    if type(weight) is not nn.Parameter or weight.is_meta:
+        return None
+    floor = torch.tensor(epsilon, dtype=torch.float32, device="cpu")
+
+    def norm(hidden: Tensor) -> Tensor:
+        if not (hidden.is_cpu and hidden.dtype == torch.float32):
+            return weight * rms_norm(hidden, hidden.shape[-1:], eps=epsilon)
+        # A CPU has no fused kernel, and this takes fewer operations than torch's own.
+        length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+        return weight * (hidden * torch.addcmul(floor, length, length, value=1 / hidden.shape[-1]).rsqrt_())
+
+    return norm
+
+
+def _same_code(first: Any, second: Any) -> bool:
+    parts = ("co_code", "co_names", "co_consts")
+    return hasattr(first, "__code__") and all(getattr(first.__code__, p) == getattr(second.__code__, p) for p in parts)
+
+
+@cache
+def _shortcut_maker(kind: Any) -> Callable[[Any], Callable[[Tensor], Tensor] | None] | None:
+    if kind is nn.Linear:
+        return _linear
+    # Many families have their own copy of Llama's norm. Others have a class of the same name that differs.
+    return _rms_norm if _same_code(kind.forward, LlamaRMSNorm.forward) else None
+
+
+@cache
+def _direct_class(kind: Any) -> type[nn.Module]:
+    def call(self: Any, hidden: Tensor) -> Any:
+        return self.shortcut(hidden)
+
+    return type(kind.__name__, (kind,), {"__call__": call})
+
+
+def quicken(module: nn.Module) -> nn.Module:
+    """A stand-in for a leaf `module` that shares its state, or `module` itself if there is no quicker way."""
+    kind: Any = type(module)
+    make = _shortcut_maker(kind)
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    if make is None or hooked or (shortcut := make(module)) is None:
+        return module
+    stand_in = object.__new__(_direct_class(kind))
+    vars(stand_in).update(vars(module), shortcut=shortcut)
+    return stand_in

@@ -1,0 +1,140 @@
+"""Storage for one tensor that grows by columns: keys, values, or what is recorded for a replay."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+Rows = slice | Tensor
+ALL_ROWS = slice(None)
+MIN_SPARE_COLUMNS = 256
+
+
+class Store(Protocol):
+    """Columns `start` to `end` of a `(rows, heads, columns, width)` tensor."""
+
+    start: int
+    end: int
+
+    def append(self, columns: Tensor) -> None: ...
+
+    def read(self, first: int, stop: int | None = None, rows: Rows = ALL_ROWS) -> Tensor:
+        """Columns `first` to `stop` of `rows`."""
+
+    def shares(self, rows: Rows) -> bool:
+        """Whether `read` gives a view for these rows, rather than a copy."""
+
+    def write(self, row: int, first: int, columns: Tensor) -> None:
+        """Overwrite one row from column `first` on. `columns` is `(1, heads, n, width)`."""
+
+    def forget(self, before: int) -> None:
+        """Columns before this one will not be read again."""
+
+    def renumber(self, shift: int) -> None:
+        """Subtract `shift` from every column's number."""
+
+    def select(self, rows: Sequence[int]) -> None:
+        """Keep these rows, in this order."""
+
+
+class Columns:
+    """A preallocated `Store`. Appending copies nothing, except when the spare eighth is used up.
+
+    Args:
+        most: An upper bound on `end`, beyond which no room is reserved.
+        offload: Hold the columns in host memory, and bring them to the device for each read.
+    """
+
+    def __init__(self, most: int | None = None, offload: bool = False, spare: int = MIN_SPARE_COLUMNS) -> None:
+        self.start = self.end = 0
+        self.offset = 0  # the number of the buffer's first column
+        self.buffer = torch.empty(0, 0, 0, 0)
+        self._most, self._offload, self._min_spare = most, offload, spare
+        self._device = self.buffer.device
+        self._pinned = False
+
+    def append(self, columns: Tensor) -> None:
+        count = columns.shape[2]
+        if self.buffer.shape[0] == 0:
+            self._device = columns.device
+            # No spare room yet: it would add to the peak that a prompt's pass makes.
+            self.buffer = columns.new_empty(columns.shape, device="cpu" if self._offload else columns.device)
+            self.start = self.offset = self.end
+        self.reserve(count)
+        self.buffer.narrow(2, self.end - self.offset, count).copy_(columns)
+        self.end += count
+
+    def reserve(self, count: int) -> None:
+        if self.end + count - self.offset <= self.buffer.shape[2]:
+            return
+        if not self._pinned:
+            self._reallocate(self._capacity(count))
+            return
+        live = self._live().clone()
+        self.buffer[:, :, : live.shape[2]] = live
+        self.offset = self.start
+
+    def pin(self, capacity: int) -> None:
+        """Fix the buffer's size and address from now on, for captured steps. They read all of it, so it is zeroed."""
+        self._reallocate(capacity)
+        self.buffer[:, :, self.end - self.start :] = 0
+        self._pinned = True
+
+    def read(self, first: int, stop: int | None = None, rows: Rows = ALL_ROWS) -> Tensor:
+        if first < self.start:
+            raise RuntimeError(f"Column {first} was freed: the cache holds {self.start} to {self.end}.")
+        columns = self.buffer.narrow(2, first - self.offset, (self.end if stop is None else stop) - first)
+        if rows is not ALL_ROWS:
+            columns = columns[rows if isinstance(rows, slice) else rows.to(columns.device)]
+        return columns.to(self._device, copy=True) if self._offload else columns
+
+    def shares(self, rows: Rows) -> bool:
+        return isinstance(rows, slice) and not self._offload
+
+    def write(self, row: int, first: int, columns: Tensor) -> None:
+        self.buffer[row : row + 1].narrow(2, first - self.offset, columns.shape[2]).copy_(columns)
+
+    def forget(self, before: int) -> None:
+        if before > self.start:
+            self.start = min(before, self.end)
+            if not self._pinned and self.start - self.offset > self._spare():
+                self._reallocate(self._capacity(0))
+
+    def renumber(self, shift: int) -> None:
+        self.start, self.end, self.offset = self.start - shift, self.end - shift, self.offset - shift
+
+    def select(self, rows: Sequence[int]) -> None:
+        if self.buffer.shape[0] == 0:
+            return
+        if not moves_in_place(rows, len(self.buffer)):
+            self.buffer = self.buffer[list(rows)]
+            return
+        live = self._live()
+        for slot, row in enumerate(rows):
+            if slot != row:
+                live[slot] = live[row]
+        self.buffer = self.buffer[: len(rows)]
+
+    def _live(self) -> Tensor:
+        return self.buffer[:, :, self.start - self.offset : self.end - self.offset]
+
+    def _spare(self) -> int:
+        return max(self._min_spare, (self.end - self.start) * self._min_spare // (8 * MIN_SPARE_COLUMNS))
+
+    def _capacity(self, count: int) -> int:
+        stop = self.end + count + self._spare()
+        if self._most is not None and self._most >= self.end + count:
+            stop = min(stop, self._most)
+        return stop - self.start
+
+    def _reallocate(self, capacity: int) -> None:
+        live = self._live()
+        self.buffer = live.new_empty(*live.shape[:2], capacity, live.shape[3])
+        self.buffer[:, :, : live.shape[2]] = live
+        self.offset = self.start
+
+
+def moves_in_place(rows: Sequence[int], size: int) -> bool:
+    """Whether selecting `rows` only moves rows from beyond the new end into the slots before it."""
+    return len(rows) <= size and all(row == slot or row >= len(rows) for slot, row in enumerate(rows))
