@@ -1,0 +1,79 @@
+"""CopT for Hugging Face transformers. Importing this package makes `custom_generate="copt"` work."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from hf_copt.bounded import BoundedResult, generate_bounded
+from hf_copt.documents import document_inputs
+from hf_copt.engine.config import CoptConfig
+from hf_copt.engine.events import ChunkEvent, TokenEvent, TraceEvent, TraceRecorder, VerdictEvent, WindowEvent
+from hf_copt.engine.formats import ThinkingFormat
+from hf_copt.engine.guard import GenerationGuard
+from hf_copt.engine.int8 import Int8Cache, cache_memory_bytes
+from hf_copt.engine.output import CoptOutput
+from hf_copt.engine.trace import CoptTrace, Window
+from hf_copt.engine.window_config import ParallelCompConfig
+from hf_copt.plugin import Strategy, register
+
+# The commands' functions are imported on first use, so that `import hf_copt` pays only for the engine.
+_COMMANDS = {
+    "ask": "hf_copt.asking",
+    "chat": "hf_copt.asking",
+    "evaluate": "hf_copt.evaluation.evaluating",
+    "calibrate": "hf_copt.evaluation.calibrating",
+    "bench": "hf_copt.benchmarks.run",
+    "attach_recipe": "hf_copt.recipes.folders",
+    "build_recipe": "hf_copt.recipes.folders",
+    "push_recipe": "hf_copt.recipes.hub",
+}
+if TYPE_CHECKING:
+    from hf_copt.asking import ask, chat
+    from hf_copt.benchmarks.run import bench
+    from hf_copt.evaluation.calibrating import calibrate
+    from hf_copt.evaluation.evaluating import evaluate
+    from hf_copt.recipes.folders import attach_recipe, build_recipe
+    from hf_copt.recipes.hub import push_recipe
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _COMMANDS:
+            raise AttributeError(f"module 'hf_copt' has no attribute {name!r}")
+        return getattr(importlib.import_module(_COMMANDS[name]), name)
+
+
+__version__ = "0.1.0"
+__all__ = [
+    "BoundedResult",
+    "ChunkEvent",
+    "CoptConfig",
+    "CoptOutput",
+    "CoptTrace",
+    "GenerationGuard",
+    "Int8Cache",
+    "ParallelCompConfig",
+    "ThinkingFormat",
+    "TokenEvent",
+    "TraceEvent",
+    "TraceRecorder",
+    "VerdictEvent",
+    "Window",
+    "WindowEvent",
+    "ask",
+    "attach_recipe",
+    "bench",
+    "build_recipe",
+    "cache_memory_bytes",
+    "calibrate",
+    "chat",
+    "copt",
+    "document_inputs",
+    "evaluate",
+    "generate_bounded",
+    "parallel_comp",
+    "push_recipe",
+]
+
+copt = Strategy("copt")
+parallel_comp = Strategy("parallel_comp")
+
+register()

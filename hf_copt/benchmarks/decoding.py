@@ -1,0 +1,163 @@
+"""CopT's worst case against stock `generate`, for the same number of steps.
+
+No row ever ends, so every draft reaches its cap, every row thinks, and a chunk is scored every quarter of the cap.
+"""
+
+import copy
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, LogitsProcessorList
+
+from hf_copt.benchmarks.measure import Measurement, measure, peak_mib, spread
+from hf_copt.benchmarks.texts import QUESTIONS, prose
+from hf_copt.engine.int8 import Int8Cache
+from hf_copt.engine.runner import cache_keyword
+
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
+WARM_UP_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What is decoded.
+
+    Attributes:
+        context: If set, the prompts have this many tokens. All but the last few are prefilled once, before timing.
+        score_draft: End each draft just short of its cap, so that it is scored as well.
+        cache, stock_cache: `dynamic`, `static` or `int8`, for CopT and for stock `generate`.
+    """
+
+    batch_size: int = 1
+    new_tokens: int = 192
+    draft_cap: int = 64
+    greedy: bool = False
+    context: int | None = None
+    score_draft: bool = False
+    cache: str = "dynamic"
+    stock_cache: str = "dynamic"
+    repeats: int = 3
+
+
+def compare_decoding(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
+    """Run both methods `repeats` times, changing which goes first."""
+    bench = _Bench(model, tokenizer, workload)
+    compiled = "static" in (workload.cache, workload.stock_cache)
+    # Compilation depends on the length, so it has to be warmed up at the full one.
+    warm = workload.new_tokens if compiled else min(workload.new_tokens, WARM_UP_TOKENS)
+    markers = max(trace.total_tokens for trace in bench.copt(warm).result.traces) - warm
+    bench.stock(warm + markers)
+    steps = workload.new_tokens + markers
+    ours: list[Measurement] = []
+    stock: list[Measurement] = []
+    for turn in range(2 * workload.repeats):
+        if turn % 4 in (0, 3):
+            ours.append(bench.copt(workload.new_tokens))
+        else:
+            stock.append(bench.stock(steps))
+    if any(trace.total_tokens != steps for run in ours for trace in run.result.traces):
+        raise ValueError("A row ended early, so the times cannot be compared. Lower --new-tokens or --context.")
+
+    def summary(runs: list[Measurement]) -> dict[str, Any]:
+        step_ms = [1000 * run.after_prefill / steps for run in runs]
+        return {"seconds": spread([run.seconds for run in runs]), "step_ms": spread(step_ms), **peak_mib(runs)}
+
+    pairs = list(zip(ours, stock, strict=True))
+    copt_summary, stock_summary = summary(ours), summary(stock)
+    ratios: dict[str, Any] = {
+        "time": spread([a.seconds / b.seconds for a, b in pairs]),
+        "step_time": spread([a.after_prefill / b.after_prefill for a, b in pairs]),
+    }
+    if "peak_mib" in copt_summary:
+        ratios["peak_memory"] = copt_summary["peak_mib"] / stock_summary["peak_mib"]
+    settings = asdict(workload) | {"prompt_tokens": bench.inputs["input_ids"].shape[1], "steps": steps}
+    settings["chunks_scored"] = len(ours[0].result.traces[0].kappa_r)
+    return {"settings": settings, "copt": copt_summary, "stock": stock_summary, "copt_over_stock": ratios}
+
+
+class _Bench:
+    def __init__(self, model: Any, tokenizer: Any, workload: Workload) -> None:
+        self._model, self._tokenizer, self._workload = model, tokenizer, workload
+        self.inputs = prompts(tokenizer, workload.batch_size, workload.context, model.device)
+        self._vocabulary = model.config.get_text_config(decoder=True).vocab_size
+        self._options = {
+            **({"do_sample": False} if workload.greedy else SAMPLING),
+            "eos_token_id": self._vocabulary - 1 if workload.score_draft else self._vocabulary,  # beyond any choice
+            "pad_token_id": tokenizer.pad_token_id,
+        }
+        self._prefixes = {kind: self._prefill(kind) for kind in {workload.cache, workload.stock_cache}}
+
+    def copt(self, new_tokens: int) -> Measurement:
+        workload = self._workload
+        cap = (
+            min(workload.draft_cap, max(2, new_tokens // 2)) if new_tokens < workload.new_tokens else workload.draft_cap
+        )
+        options: dict[str, Any] = {"draft_max_new_tokens": cap, "ensure_answer": False, "tau_a": -torch.inf}
+        if workload.score_draft:
+            options |= {"draft_max_new_tokens": 0, "logits_processor": LogitsProcessorList([_EndAfter(cap)])}
+        options |= {"custom_generate": "copt", "tokenizer": self._tokenizer, "return_dict_in_generate": True}
+        return self._run(workload.cache, 1, max_new_tokens=new_tokens, **options)
+
+    def stock(self, steps: int) -> Measurement:
+        workload = self._workload
+        options = {"logits_processor": LogitsProcessorList([_EndAfter(None)])} if workload.score_draft else {}
+        return self._run(workload.stock_cache, workload.batch_size, max_new_tokens=steps, **options)
+
+    def _prefill(self, kind: str) -> Any:
+        if kind == "static" or (kind == "dynamic" and not self._workload.context):
+            return None
+        cache = Int8Cache(self._model.config) if kind == "int8" else DynamicCache(config=self._model.config)
+        ids = self.inputs["input_ids"]
+        if self._workload.context and (shared := int((ids == ids[0]).all(0)[:-1].cumprod(0).sum())):
+            with torch.no_grad():
+                self._model.base_model(
+                    input_ids=ids[:1, :shared], use_cache=True, **{cache_keyword(self._model): cache}
+                )
+        return cache
+
+    def _run(self, kind: str, cache_rows: int, **options: Any) -> Measurement:
+        def call() -> Any:
+            if kind == "static":
+                options["cache_implementation"] = "static"
+            elif (prefix := self._prefixes[kind]) is not None:
+                # CopT spreads a cache of one row over the batch itself, and leaves it as it is.
+                cache = prefix if "custom_generate" in options else copy.deepcopy(prefix)
+                if cache_rows > 1:
+                    cache.reorder_cache(torch.zeros(cache_rows, dtype=torch.long))
+                options[cache_keyword(self._model)] = cache
+            try:
+                return self._model.generate(**self.inputs, **self._options, **options)
+            finally:
+                options.clear()
+
+        torch.manual_seed(0)
+        return measure(self._model, call)
+
+
+class _EndAfter:
+    """Makes the last token of the vocabulary the choice after `count` others, and at no other step."""
+
+    def __init__(self, count: int | None) -> None:
+        self._count, self._calls = count, 0
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        scores[:, -1] = 1e4 if self._calls == self._count else -torch.inf
+        self._calls += 1
+        return scores
+
+
+def prompts(tokenizer: Any, count: int, length: int | None, device: torch.device) -> dict[str, Tensor]:
+    """`count` questions, left-padded. With `length`, each follows enough prose to have exactly that many tokens."""
+    questions = [QUESTIONS[index % len(QUESTIONS)] for index in range(count)]
+    if tokenizer.chat_template:
+        chats = [[{"role": "user", "content": question}] for question in questions]
+        questions = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, tokenize=False, enable_thinking=True
+        )
+    rows = [tokenizer.encode(question, add_special_tokens=False) for question in questions]
+    if length:
+        filler = tokenizer.encode(" ".join(prose(tokenizer, length + 64)), add_special_tokens=False)
+        rows = [(filler[: max(0, length - len(row))] + row)[-length:] for row in rows]
+    return dict(tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(device))

@@ -1,0 +1,48 @@
+"""`bench`: load a model and run one benchmark."""
+
+from dataclasses import fields
+from typing import Any
+
+from hf_copt.benchmarks.decoding import Workload, compare_decoding
+from hf_copt.benchmarks.documents import PassKey, compare_documents
+from hf_copt.benchmarks.int8 import CacheTest, compare_caches
+from hf_copt.benchmarks.measure import describe_machine
+from hf_copt.benchmarks.models import random_model
+from hf_copt.engine.options import one_of, whole_number
+from hf_copt.loading import load_model
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CACHES = ("dynamic", "static", "int8")
+MODES: dict[str, tuple[Any, Any]] = {
+    "decode": (Workload, compare_decoding),
+    "document": (PassKey, compare_documents),
+    "int8": (CacheTest, compare_caches),
+}
+
+
+def bench(
+    model: str = DEFAULT_MODEL,
+    *,
+    mode: str = "decode",
+    random_weights: bool = False,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    **settings: Any,
+) -> dict[str, dict[str, Any]]:
+    """Run `hf-copt bench`, and return its report. The arguments are its flags; `text` is the prose, not its file."""
+    one_of("mode", mode, MODES)
+    kind, compare = MODES[mode]
+    text = [settings.pop("text")] if "text" in settings and mode != "decode" else []
+    types = {option.name: option.type for option in fields(kind)}
+    for name, value in settings.items():
+        flag = "--" + name.replace("_", "-")
+        if name not in types:
+            raise ValueError(f"{flag} does not apply to --mode {mode}. Drop it, or change the mode.")
+        if types[name] in (int, int | None):
+            whole_number(flag, value, 0 if name == "recent_window" else 1)
+        elif name.endswith("cache"):
+            one_of(flag, value, CACHES)
+    loaded, tokenizer = (random_model if random_weights else load_model)(model, device, dtype, trust_remote_code)
+    machine = {"model": model + (" (random weights)" if random_weights else ""), **describe_machine(loaded)}
+    return {"machine": machine, **compare(loaded, tokenizer, kind(**settings), *text)}

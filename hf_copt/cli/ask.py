@@ -1,0 +1,38 @@
+"""`hf-copt ask`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from hf_copt.asking import ask
+from hf_copt.reading import DEFAULT_WINDOW_SIZE
+
+from .flags import add_generation_flags, add_model_flags, given, read_text
+
+EXAMPLES = """examples:
+  hf-copt ask "Tom has 5 apples and eats 2. How many are left?" --model HuggingFaceTB/SmolLM2-135M-Instruct
+  hf-copt ask - --model Qwen/Qwen3-1.7B --preset calibration.json --json < question.txt
+  hf-copt ask "When does the lease end?" --model Qwen/Qwen3-1.7B --document lease.txt"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = EXAMPLES
+    parser.add_argument("question", help="the question, or - to read it from standard input")
+    parser.add_argument("--json", action="store_true", help="print only the trace, as JSON")
+    add_model_flags(parser)
+    add_generation_flags(parser)
+    group = parser.add_argument_group("a long document")
+    group.add_argument("--document", type=Path, metavar="FILE", help="UTF-8 text that the question is about")
+    group.add_argument("--window-size", type=int, metavar="N", help=f"tokens in a window ({DEFAULT_WINDOW_SIZE})")
+    group.add_argument("--keep-windows", type=int, metavar="N", help="how many windows to answer from (3)")
+    group.add_argument("--capacity", type=int, metavar="N", help="tokens to keep of each window (all)")
+    group.add_argument("--eviction", choices=("window", "stage"), help="when --capacity is applied (window)")
+    group.add_argument("--rank-tokens", type=int, metavar="N", help="rank by the prompt's last N tokens (the question)")
+
+
+def run(args: argparse.Namespace) -> None:
+    question = sys.stdin.read().strip() if args.question == "-" else args.question
+    document = None if args.document is None else read_text(args.document)
+    trace = ask(question, show=not args.json, document=document, **given(args, "question", "json", "document"))
+    if args.json:
+        print(trace.to_json())

@@ -1,0 +1,81 @@
+"""`hf-copt bench`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from hf_copt.benchmarks.models import SHAPES
+from hf_copt.benchmarks.run import CACHES, DEFAULT_MODEL, MODES, bench
+from hf_copt.engine.int8_store import GRANULARITIES
+from hf_copt.loading import DTYPES
+from hf_copt.terminal import printable
+
+from .flags import given, read_text
+
+EXAMPLES = """examples:
+  hf-copt bench --batch-size 8
+  hf-copt bench --model qwen3-8b --random-weights --device cuda --cache static --stock-cache static
+  hf-copt bench --mode document --document-tokens 8000 --window-size 512 --trials 2
+  hf-copt bench --mode int8 --text book.txt"""
+
+_COUNTS = {
+    "batch_size": "decode: rows in the batch (1)",
+    "new_tokens": "decode: steps after the skip marker (192)",
+    "draft_cap": "decode: the draft's length; a chunk is a quarter of it (64)",
+    "context": "decode: tokens in each prompt (a short question); int8: tokens in the cache (2048)",
+    "repeats": "decode, int8: timed runs of each method (3)",
+    "document_tokens": "document: its length (2048)",
+    "window_size": "document: tokens in a window (256)",
+    "keep_windows": "document: windows to keep (1)",
+    "capacity": "document: tokens to keep of each window (all)",
+    "trials": "document: how many documents (8)",
+    "truncate_to": "document: tokens of it in the truncated prompt (as many as the kept windows hold)",
+    "recent_window": "int8: tokens at full precision (128)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = EXAMPLES
+    parser.add_argument("--mode", choices=MODES, default="decode", help="what to measure (decode)")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name or a folder")
+    parser.add_argument(
+        "--random-weights",
+        action="store_true",
+        help=f"use only the config of --model, which may then also be a config.json or one of: {', '.join(SHAPES)}",
+    )
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ... (auto)")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto")
+    parser.add_argument("--trust-remote-code", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    for name, summary in _COUNTS.items():
+        parser.add_argument("--" + name.replace("_", "-"), type=int, metavar="N", help=summary)
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    parser.add_argument("--greedy", **switch, help="decode: choose greedily instead of sampling")
+    parser.add_argument("--score-draft", **switch, help="decode: end each draft at the cap, so that it is scored")
+    parser.add_argument("--cache", choices=CACHES, help="decode: CopT's cache (dynamic)")
+    parser.add_argument("--stock-cache", choices=CACHES, help="decode: stock generate's cache (dynamic)")
+    parser.add_argument("--baselines", action=argparse.BooleanOptionalAction, help="document: run stock generate too")
+    parser.add_argument("--granularity", choices=GRANULARITIES, help="int8: what shares a scale (token)")
+    parser.add_argument("--text", type=Path, metavar="FILE", help="document, int8: UTF-8 prose to use")
+
+
+def run(args: argparse.Namespace) -> None:
+    settings = given(args, "json", "text")
+    if args.text is not None:
+        settings["text"] = read_text(args.text)
+    report = bench(**settings)
+    print(json.dumps(report, indent=2) if args.json else printable(_as_text(report)))
+
+
+def _as_text(report: dict[str, dict[str, Any]]) -> str:
+    def show(value: Any) -> str:
+        if isinstance(value, dict):
+            return f"{show(value['median'])}  ({show(value['min'])} to {show(value['max'])})"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    lines = []
+    for section, entries in report.items():
+        lines.append(section.replace("_", " "))
+        lines += [f"  {name.replace('_', ' '):22}{show(value)}" for name, value in entries.items() if value is not None]
+    return "\n".join([*lines, "Figures with a range are the median of the runs, then the least and the greatest."])

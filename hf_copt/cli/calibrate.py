@@ -1,0 +1,35 @@
+"""`hf-copt calibrate`."""
+
+import argparse
+
+from hf_copt.evaluation.calibrating import DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK, calibrate
+from hf_copt.evaluation.wording import calibration_text
+
+from .data_flags import add_data_flags, announce
+from .flags import add_generation_flags, add_model_flags, given
+
+EXAMPLES = """The data needs no answers: without them, the model's own thinking is the standard.
+
+examples:
+  hf-copt calibrate --model Qwen/Qwen3-1.7B --data prompts.txt --max-risk 0.02 --out calibration.json
+  hf-copt calibrate --run run --max-risk 0.05 --out calibration.json"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = EXAMPLES
+    parser.add_argument("--out", required=True, metavar="FILE.json", help="the file to write, for --preset")
+    risk = f"the share of prompts that may get an accepted draft which thinking overturns (default: {DEFAULT_MAX_RISK})"
+    parser.add_argument("--max-risk", type=float, metavar="X", help=risk)
+    parser.add_argument("--confidence", type=float, metavar="X", help=f"of that bound (default: {DEFAULT_CONFIDENCE})")
+    folder = "where the replies are kept (default: FILE-run); without --model and --data, a finished eval to reuse"
+    parser.add_argument("--run", dest="folder", metavar="DIR", help=folder)
+    parser.add_argument("--tau-r", nargs="+", type=float, metavar="X", help="values to compare; several need answers")
+    add_model_flags(parser, required=False)
+    add_data_flags(parser, required=False)
+    add_generation_flags(parser, without=("tau_a", "tau_r"))
+
+
+def run(args: argparse.Namespace) -> None:
+    calibration = calibrate(run=args.folder, **given(args, "folder"))
+    usage = f" Use it as --preset {args.out}, or preset={args.out!r} in generate()." if calibration["pays"] else ""
+    announce(f"{calibration_text(calibration)}\n\nWrote {args.out}.{usage}", args.device)

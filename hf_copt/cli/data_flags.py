@@ -1,0 +1,40 @@
+"""Flags that `eval` and `calibrate` share."""
+
+import argparse
+
+from hf_copt.evaluation.graders import GRADERS
+from hf_copt.evaluation.problems import CHOICE_NUMBERS
+from hf_copt.evaluation.runner import DEFAULT_BATCH_SIZE
+from hf_copt.evaluation.workers import Workers
+from hf_copt.terminal import printable
+
+
+def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    group = parser.add_argument_group("data")
+    kinds = "a .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a Hub data set"
+    group.add_argument("--data", required=required, metavar="FILE|NAME", help=kinds)
+    group.add_argument("--split", metavar="NAME", help="of a Hub data set (default: its only split, or test)")
+    group.add_argument("--subset", metavar="NAME", help="of a Hub data set")
+    group.add_argument("--limit", type=int, metavar="N", help="use the first N rows")
+    group.add_argument("--question-column", metavar="NAME", help="questions, or lists of chat messages")
+    group.add_argument("--answer-column", metavar="NAME")
+    group.add_argument("--choices-column", metavar="NAME", help="lists of choices, which are added to the question")
+    group.add_argument("--choice-numbers", choices=CHOICE_NUMBERS, help="what a number means as a choice's answer")
+    group.add_argument(
+        "--ignore-answers", action="store_const", const=True, help="grade against the model's own thinking"
+    )
+    group.add_argument("--instruction", metavar="TEXT", help="added after each question")
+    group = parser.add_argument_group("grading")
+    function = "or FILE.py:NAME or MODULE:NAME, a function of (reply, answer)"
+    group.add_argument("--grader", metavar="NAME", help=f"{', '.join(GRADERS)} (default: auto), {function}")
+    group.add_argument("--answer-regex", metavar="REGEX", help="grade only its last match, or that match's group")
+    group = parser.add_argument_group("running")
+    halves = f"halves when memory runs out (default: {DEFAULT_BATCH_SIZE})"
+    group.add_argument("--batch-size", type=int, metavar="N", help=halves)
+    group.add_argument("--no-progress", action="store_const", const=False, dest="progress", help="print results only")
+
+
+def announce(text: str, device: str | None) -> None:
+    """Print `text` once, however many processes were launched."""
+    if Workers.join(device or "auto").leads:
+        print(printable(text))

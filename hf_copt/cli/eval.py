@@ -1,0 +1,40 @@
+"""`hf-copt eval`."""
+
+import argparse
+from pathlib import Path
+
+from hf_copt.evaluation.evaluating import evaluate
+from hf_copt.evaluation.settings import METHODS
+from hf_copt.evaluation.store import REPORT_FILE
+from hf_copt.evaluation.wording import summary_text
+
+from .data_flags import add_data_flags, announce
+from .flags import add_generation_flags, add_model_flags, given
+
+EXAMPLES = """After an interruption, the same command goes on where it stopped.
+
+examples:
+  hf-copt eval --model Qwen/Qwen3-1.7B --data problems.csv --out run
+  hf-copt eval --model Qwen/Qwen3-1.7B --data problems.csv --out run --tau-a 0.2 0.4 0.8
+  accelerate launch --multi_gpu -m hf_copt eval --model Qwen/Qwen3-8B --data openai/gsm8k --subset main --out gsm8k"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = EXAMPLES
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the results and the report")
+    add_model_flags(parser)
+    add_data_flags(parser, required=True)
+    group = parser.add_argument_group("methods")
+    methods = f"of {', '.join(METHODS)} (default: all; always and copt run in any case)"
+    group.add_argument("--methods", nargs="+", metavar="NAME", help=methods)
+    sweep = "thresholds to report, at no cost (default: several across the scores)"
+    group.add_argument("--tau-a", nargs="+", type=float, metavar="X", help=sweep)
+    group.add_argument("--tau-r", nargs="+", type=float, metavar="X", help="each value thinks once more")
+    budgets = "for the method budget (default: a quarter of --max-new-tokens)"
+    group.add_argument("--thinking-budgets", nargs="+", type=int, metavar="N", help=budgets)
+    add_generation_flags(parser, without=("tau_a", "tau_r"))
+
+
+def run(args: argparse.Namespace) -> None:
+    summary = evaluate(**given(args))
+    announce(f"{summary_text(summary)}\n\nReport: {Path(args.out) / REPORT_FILE}", args.device)

@@ -1,0 +1,97 @@
+"""Flags that `ask`, `chat`, `eval` and `calibrate` share. Each is an argument of the Python function, by its name."""
+
+import argparse
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from hf_copt.engine.config import DEFAULTS, PRESETS
+from hf_copt.engine.families import FORMATS
+from hf_copt.loading import DTYPES
+from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS
+
+COPT_FLAGS: dict[str, dict[str, Any]] = {
+    "tau_a": {"type": float, "metavar": "X", "help": "reject a draft whose score is above this"},
+    "tau_r": {"type": float, "metavar": "X", "help": "show the draft after a chunk whose score is below this"},
+    "preset": {"metavar": "NAME|FILE", "help": f"a file from `hf-copt calibrate`, or one of {', '.join(PRESETS)}"},
+    "draft_max_new_tokens": {"type": int, "metavar": "N", "help": "reject a draft of this length; 0 for no cap"},
+    "max_thinking_tokens": {"type": int, "metavar": "N", "help": "close thinking after this many tokens"},
+    "min_answer_tokens": {"type": int, "metavar": "N", "help": "the room that thinking must leave for the answer"},
+    "ensure_answer": {"action": argparse.BooleanOptionalAction, "help": "keep room for an answer"},
+    "show_draft": {"choices": ("adaptive", "never"), "help": "whether thinking may see a rejected draft"},
+    "task_type": {"choices": ("default", "math"), "help": "math ends the reply when thinking closes"},
+    "thinking_format": {"metavar": "NAME", "help": f"one of {', '.join(FORMATS)} (default: detected)"},
+    "end_of_thinking_text": {"metavar": "TEXT", "help": "the marker that skips thinking"},
+    "restart_think_text": {"metavar": "TEXT", "help": "the marker that opens thinking"},
+    "restart_end_think_text": {"metavar": "TEXT", "help": "the marker that closes thinking"},
+}
+
+
+class TemplateArgument(argparse.Action):
+    """Collect `NAME=VALUE` pairs. `true`, `false`, `null` and whole numbers are read as in JSON."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, text: Any, _: Any = None
+    ) -> None:
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            parser.error(f"--template-arg takes NAME=VALUE, such as thinking=true, but got {text!r}")
+        if re.fullmatch(r"true|false|null|0|-?[1-9]\d*", value, re.IGNORECASE):
+            value = json.loads(value.lower())
+        setattr(namespace, self.dest, {**(getattr(namespace, self.dest) or {}), name: value})
+
+
+def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", required=required, metavar="NAME|DIR", help="a Hub name or a folder")
+    group.add_argument("--device", help="cpu, cuda, cuda:1, mps, ... (default: any accelerator, or else the CPU)")
+    group.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's, but float32 on a CPU")
+    group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the model's own code")
+    group.add_argument("--system", metavar="TEXT", help="a system message")
+    group.add_argument(
+        "--template-arg",
+        action=TemplateArgument,
+        dest="template_args",
+        metavar="NAME=VALUE",
+        help="an argument of the chat template, beside enable_thinking=true; may be repeated",
+    )
+
+
+def add_generation_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    """Sampling, the budget, and CopT's options other than those that the command defines in its own way."""
+    group = parser.add_argument_group("generation (default: the model's own generation config)")
+    budget = f"the budget for thinking and answer (default: {DEFAULT_MAX_NEW_TOKENS})"
+    group.add_argument("--max-new-tokens", type=int, metavar="N", help=budget)
+    group.add_argument("--temperature", type=float, metavar="X", help="0 is greedy")
+    group.add_argument("--top-p", type=float, metavar="X")
+    group.add_argument("--top-k", type=int, metavar="N")
+    group.add_argument("--min-p", type=float, metavar="X")
+    group.add_argument("--repetition-penalty", type=float, metavar="X")
+    group.add_argument("--seed", type=int, metavar="N")
+    add_copt_flags(parser, without)
+
+
+def add_copt_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    # Before Python 3.14 argparse takes -inf and -1e-3 for flags, and it has no public way to say otherwise.
+    parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
+    group = parser.add_argument_group("CopT")
+    for name, flag in COPT_FLAGS.items():
+        if name not in without:
+            default = f" (default: {DEFAULTS[name]})" if name in DEFAULTS else ""
+            group.add_argument(f"--{name.replace('_', '-')}", **flag | {"help": flag["help"] + default})
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as plain text in UTF-8.") from error
+
+
+def given(args: argparse.Namespace, *own: str) -> dict[str, Any]:
+    """The flags that were set, as keyword arguments, less those that the command uses on its `own`."""
+    return {
+        name: value for name, value in vars(args).items() if value is not None and name not in ("command", "run", *own)
+    }

@@ -1,0 +1,46 @@
+"""Parse the command line and run one subcommand."""
+
+import argparse
+import importlib
+import io
+import sys
+from collections.abc import Sequence
+
+from hf_copt.terminal import printable
+
+# Each names a module of this package with `add_arguments(parser)` and `run(args)`.
+COMMANDS = {
+    "ask": "answer one question, showing the draft, the verdict and the thinking",
+    "chat": "hold a conversation",
+    "eval": "compare CopT with thinking always, never, or by other gates, on your prompts",
+    "calibrate": "choose tau_a for a model and your prompts, within a bound on the risk",
+    "bench": "time CopT against stock generate",
+    "recipe": "build a self-contained Hub recipe, upload it, or attach it to a model",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run `hf-copt` with `argv`, and return its exit status."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="hf-copt", description="Draft first, think only when needed.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=summary, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"hf_copt.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot spell.
+    try:
+        args.run(args)
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        print(printable(f"hf-copt {args.command}: error: {error}"), file=sys.stderr)
+        return 2
+    return 0

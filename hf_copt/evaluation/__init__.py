@@ -1,0 +1,1 @@
+"""Measure CopT on a user's prompts, and choose its thresholds. The public entries are `evaluate` and `calibrate`."""

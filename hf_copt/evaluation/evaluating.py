@@ -1,0 +1,41 @@
+"""`evaluate`: CopT beside its rivals on the same prompts."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from hf_copt.prompting import ModelSource
+
+from .outcomes import Table
+from .records import Data
+from .report import write_results
+from .runner import complete, prepare
+from .settings import thresholds
+from .store import SUMMARY_FILE, RunFolder
+
+
+def evaluate(
+    model: ModelSource,
+    data: Data,
+    out: str | os.PathLike[str],
+    *,
+    tau_a: float | Sequence[float] | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Compare never thinking, always thinking, a thinking budget, CopT and two rival gates, and return the summary.
+
+    The same call resumes an unfinished run. On a finished one it loads no model, and only summarises again.
+
+    Args:
+        model: A Hub name, a folder or a loaded model.
+        data: A file, a Hub data set's name, or rows: questions, or mappings of columns.
+        out: The run's folder. It receives results.jsonl, summary.json, plot.svg and report.html.
+        tau_a: The thresholds to report, at no extra cost. By default, several across the drafts' scores.
+        options: The flags of `hf-copt eval` by their Python names (docs/evaluation.md), `tokenizer`, and any
+            argument of `generate` that JSON can hold. `grader` may be a function of `(reply, answer)`.
+    """
+    sweep, folder = thresholds("tau_a", tau_a), RunFolder(out)
+    job = prepare(model, data, **options)
+    complete(job, folder, lambda: write_results(folder, Table(folder.rows(), job.settings), sweep, job.tau_a))
+    return dict(json.loads((folder.path / SUMMARY_FILE).read_bytes()))

@@ -1,0 +1,114 @@
+"""What `ask`, `chat`, `evaluate` and `calibrate` share: a model, its inputs, and a call of CopT."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from .engine.config import OPTION_NAMES, CoptConfig, resolve_config
+from .engine.options import whole_number
+from .engine.trace import CoptTrace
+from .loading import load_model, load_tokenizer
+
+DEFAULT_MAX_NEW_TOKENS = 2048
+
+Chat = Sequence[Mapping[str, str]]
+ModelSource = str | os.PathLike[str] | PreTrainedModel
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[CoptConfig, dict[str, Any]]:
+    """Check arguments for `generate` before a model is loaded, and part CopT's from the others.
+
+    `temperature=0` means greedy, and any other sampling option means sampling, so that none is ignored.
+    """
+    others = {name: value for name, value in options.items() if value is not None}
+    flat = {name: others.pop(name) for name in OPTION_NAMES if name in others}
+    config = resolve_config(others.pop("copt_config", None), flat)
+    if "max_new_tokens" in others:
+        whole_number("max_new_tokens", others["max_new_tokens"], 1)
+    for name, highest in (("temperature", float("inf")), ("top_k", float("inf")), ("top_p", 1), ("min_p", 1)):
+        if not 0 <= others.get(name, 0) <= highest:
+            raise ValueError(f"`{name}` must be between 0 and {highest}, but is {others[name]!r}.")
+    if others.get("temperature") == 0:
+        del others["temperature"]
+        others["do_sample"] = False
+    sampling = [name for name in ("temperature", "top_k", "top_p", "min_p") if name in others]
+    if sampling and not others.setdefault("do_sample", True):
+        raise ValueError(f"`{sampling[0]}` has no effect on greedy decoding. Leave it out, or sample.")
+    return config, others
+
+
+@dataclass(frozen=True)
+class Speaker:
+    """A model with its tokenizer and the arguments of its chat template."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    template_args: Mapping[str, Any]
+
+    @classmethod
+    def open(
+        cls,
+        model: ModelSource,
+        tokenizer: PreTrainedTokenizerBase | None,
+        template_args: Mapping[str, Any] | None,
+        device: str,
+        dtype: str,
+        trust_remote_code: bool,
+    ) -> "Speaker":
+        """Load `model` if it is a name or a folder, and its tokenizer unless one is given."""
+        if isinstance(model, str | os.PathLike):
+            if os.fspath(model).startswith((".", "/", "~")) and not os.path.isdir(model):
+                raise FileNotFoundError(f"There is no model folder {model}. Check its path, or give a Hub name.")
+            model, own = load_model(os.fspath(model), device, dtype, trust_remote_code)
+            tokenizer = own if tokenizer is None else tokenizer
+        elif (device, dtype) != ("auto", "auto"):
+            raise ValueError("`device` and `dtype` say how to load a model by name. Leave them out for a loaded one.")
+        elif tokenizer is None:
+            if not model.name_or_path:
+                raise ValueError("This model was not loaded from a name or a folder. Pass its `tokenizer`.")
+            tokenizer = load_tokenizer(model.name_or_path, trust_remote_code)
+        if template_args and tokenizer.chat_template is None:
+            raise ValueError("This model has no chat template to take arguments. Leave out --template-arg.")
+        return cls(model, tokenizer, template_args or {})
+
+    def prompt(self, chat: Chat) -> str:
+        """The text that asks for the next turn of `chat`, with thinking switched on."""
+        if self.tokenizer.chat_template is None:
+            if len(chat) > 1:
+                raise ValueError(
+                    "This model has no chat template, so it takes one question, with no system message or earlier "
+                    "turns. Use its instruct version for those."
+                )
+            return chat[0]["content"] + "\n"
+        arguments: dict[str, Any] = {"enable_thinking": True, **self.template_args}
+        messages = [dict(message) for message in chat]
+        return str(
+            self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
+        )
+
+    def inputs(self, chats: Sequence[Chat]) -> dict[str, Any]:
+        """A left-padded batch on the model's device."""
+        batch = self.tokenizer(
+            [self.prompt(chat) for chat in chats],
+            add_special_tokens=self.tokenizer.chat_template is None,
+            padding=len(chats) > 1,
+            padding_side="left",
+            return_tensors="pt",
+        )
+        return {name: batch[name].to(self.model.device) for name in ("input_ids", "attention_mask")}
+
+    def traces(self, inputs: Mapping[str, Any], **options: Any) -> list[CoptTrace]:
+        """Run CopT on `inputs`. Unless told otherwise it may fill `DEFAULT_MAX_NEW_TOKENS` or the model's positions."""
+        if "max_new_tokens" not in options and "max_length" not in options:
+            positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+            # Half of what is left, because a rejected draft takes up positions too.
+            room = (positions - inputs["input_ids"].shape[1]) // 2 if positions else 0
+            options["max_new_tokens"] = room if 0 < room < DEFAULT_MAX_NEW_TOKENS else DEFAULT_MAX_NEW_TOKENS
+        generate: Any = self.model.generate
+        output = generate(
+            **inputs, custom_generate="copt", tokenizer=self.tokenizer, return_dict_in_generate=True, **options
+        )
+        return list(output.traces)
