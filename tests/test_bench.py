@@ -1,0 +1,68 @@
+"""The benchmark runs and reports. Its figures are not judged here."""
+
+import json
+
+import pytest
+from testbed import MODELS, SMOL, load
+
+from hf_copt.benchmarks.texts import prose
+from hf_copt.cli.main import main
+
+RANDOM = ["--random-weights", "--model"]
+SHORT = ["--new-tokens", "20", "--draft-cap", "8", "--repeats", "1", "--batch-size", "2"]
+
+
+def bench(capsys, *arguments):
+    assert main(["bench", "--json", "--device", "cpu", *arguments]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--model", str(MODELS / "gpt_oss"), "--greedy", "--dtype", "bfloat16"],
+        [*RANDOM, "hybrid", "--context", "90"],
+        [*RANDOM, "sliding", "--cache", "static", "--stock-cache", "int8"],
+        [*RANDOM, str(MODELS / "qwen3" / "config.json"), "--score-draft"],
+    ],
+)
+def test_decoding_is_compared_over_the_same_steps(capsys, arguments):
+    report = bench(capsys, *SHORT, *arguments)
+    assert report["settings"]["steps"] in (21, 23)
+    assert report["settings"]["chunks_scored"] >= 3
+    seconds = report["copt"]["seconds"]["median"] / report["stock"]["seconds"]["median"]
+    assert report["copt_over_stock"]["time"]["median"] == pytest.approx(seconds)
+
+
+def test_the_document_mode_runs_both_baselines(capsys):
+    report = bench(capsys, "--mode", "document", "--document-tokens", "100", "--window-size", "50", "--trials", "1")
+    assert {report[name]["found"][-4:] for name in ("parallel_comp", "stock_whole", "stock_truncated")} == {"of 1"}
+
+
+def test_the_int8_mode_prints_a_table(capsys):
+    options = ["--mode", "int8", "--context", "300", "--recent-window", "0", "--repeats", "1"]
+    assert main(["bench", "--model", str(MODELS / "qwen3"), *options]) == 0
+    assert "same top choice" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["--trials", "2"], "does not apply to --mode decode"), (["--repeats", "0"], "at least 1")],
+)
+def test_a_flag_that_cannot_apply_is_refused(capsys, arguments, message):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["It rained.\r\nWe stayed  in!\n\n" * 300, "no full stop " * 900, "x" * 9000])
+def test_a_users_text_fills_the_length_however_it_is_punctuated(source):
+    _, tokenizer = load(SMOL)
+    text = " ".join(prose(tokenizer, 600, source=source))
+    assert 500 < len(tokenizer.encode(text)) <= 600
+    assert "".join(source.split()).startswith("".join(text.split()))
+
+
+def test_a_text_that_is_not_utf8_is_refused_by_name(capsys, tmp_path):
+    (tmp_path / "book.txt").write_text("It rained.", encoding="utf-16")
+    assert main(["bench", "--mode", "int8", "--text", str(tmp_path / "book.txt")]) == 2
+    assert "book.txt is not UTF-8" in capsys.readouterr().err
