@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 from math import inf
 from typing import Any, TypedDict
 
@@ -9,8 +10,8 @@ import torch
 from transformers import StoppingCriteriaList
 
 from hf_copt.engine.guard import GenerationGuard
-from hf_copt.engine.options import whole_number
-from hf_copt.engine.trace import FinishReason
+from hf_copt.engine.options import generation_setting, whole_number
+from hf_copt.engine.trace import COMPLETED, FinishReason
 
 
 class BoundedResult(TypedDict):
@@ -58,10 +59,7 @@ def generate_bounded(
     )
     seconds = time.monotonic() - started
 
-    def setting(name: str) -> Any:
-        stored = (getattr(config, name, None) for config in (options.get("generation_config"), model.generation_config))
-        return options[name] if name in options else next((value for value in stored if value is not None), None)
-
+    setting = partial(generation_setting, model, options)
     end_ids = torch.as_tensor([] if (ends := setting("eos_token_id")) is None else ends).flatten().tolist()
     stops = [stops] if isinstance(stops := setting("stop_strings"), str) else stops or ()
     traces = getattr(output, "traces", None)
@@ -87,7 +85,7 @@ def generate_bounded(
             BoundedResult(
                 text=traces[row].answer if traces else tokenizer.decode(ids, skip_special_tokens=True).strip(),
                 raw_output=raw_output,
-                completed=reason in ("eos", "stop"),
+                completed=reason in COMPLETED,
                 finish_reason=reason,
                 output_tokens=len(ids),
                 seconds=seconds,

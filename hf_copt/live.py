@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .engine.events import Event, TokenEvent, TraceEvent, VerdictEvent
 from .engine.trace import CoptTrace
+from .engine.vocabulary import PARTIAL_CHARACTER
 from .terminal import printable, takes_colour
 
 BOLD, DIM, GREEN, YELLOW, CYAN = "1", "2", "32", "33", "36"
@@ -36,7 +37,7 @@ class TextStream:
             str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
             for ids in (self._ids[: self._context], self._ids)
         )
-        if after.endswith("\ufffd") and len(self._ids) - self._context < 8:
+        if after.endswith(PARTIAL_CHARACTER) and len(self._ids) - self._context < 8:
             return ""
         self._ids = self._ids[self._context :]
         self._context = len(self._ids)

@@ -7,9 +7,8 @@ import subprocess
 import sys
 
 import pytest
+from scripted import byte_tokenizer
 from testbed import EASY, HARD, MODELS, OPTIONS, load, run
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import hf_copt
 from hf_copt.cli.flags import COPT_FLAGS
@@ -58,9 +57,7 @@ def test_thinking_is_marked_where_the_draft_was_visible(monkeypatch):
 
 
 def test_model_text_is_whole_characters_and_never_markup():
-    core = Tokenizer(models.BPE({byte: at for at, byte in enumerate(pre_tokenizers.ByteLevel.alphabet())}, []))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    tokenizer, stream = PreTrainedTokenizerFast(tokenizer_object=core), io.StringIO()
+    tokenizer, stream = byte_tokenizer(()), io.StringIO()
     view = LiveView(stream, tokenizer, 0.6, ["\n\nFinal answer:"])
     for token in tokenizer.encode("é😀 Fine [red]\x1b]0;x\x07\x9b2J\r\u202e.\n\nFinal answer"):
         view(TokenEvent(0, "thinking", token, marker=False, visible=False))

@@ -34,10 +34,10 @@ class Chooser:
         scores = self.processors(rows, logits)
         if self.constraints is not None:
             scores = self.constraints(rows, scores)
-        for slot, row in enumerate(rows):
-            if row.allowed:
-                scores = scores.clone()
-                keep_only(scores[slot], row.allowed)
+        if restricted := {slot: allowed for slot, row in enumerate(rows) if (allowed := row.allowed)}:
+            scores = scores.clone()
+            for slot, allowed in restricted.items():
+                keep_only(scores[slot], allowed)
         self._keep_outputs(rows, logits, scores)
         choices: list[int] = self.sampler.draw(scores).tolist()
         for slot, row in enumerate(rows):

@@ -1,7 +1,6 @@
 """CopT's options and presets."""
 
 import json
-import math
 import os
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from .families import FORMATS
 from .formats import ThinkingFormat
-from .options import as_options, one_of, suggestion, threshold, whole_number
+from .options import as_options, one_of, stored_threshold, suggestion, threshold, whole_number
 
 CALIBRATION_VERSION = 1
 MAX_CALIBRATION_BYTES = 16 << 20
@@ -114,7 +113,7 @@ class CoptConfig:
         for name, value in asdict(self).items():
             if value is None or name == "preset" or (name in self._defaulted and value == DEFAULTS[name]):
                 continue
-            options[name] = str(value) if isinstance(value, float) and math.isinf(value) else value
+            options[name] = stored_threshold(value) if isinstance(value, float) else value
         return options
 
 

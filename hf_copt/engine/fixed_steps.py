@@ -64,16 +64,16 @@ class FixedSteps:
 
         slots: dict[Any, Tensor] = {}
         self._runner, self._main, self._cache = runner, cache, cache.derive(fix)
-        self._layers = [layer for layer in self._cache.layers if isinstance(layer, FixedLayer)]
-        self._writers = list({id(layer.slot): layer for layer in self._layers}.values())
+        layers = [layer for layer in self._cache.layers if isinstance(layer, FixedLayer)]
+        self._stores = [store for layer in layers for store in layer.stores]
+        self._writers = list({id(layer.slot): layer for layer in layers}.values())
         self._step = _step
         if runner.model._valid_auto_compile_criteria({runner.cache_key: self._cache}, generation_config):
             self._step = torch.compile(_step, **(generation_config.compile_config or CompileConfig()).to_dict())
 
     def __call__(self, tokens: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
         runner = self._runner
-        stores = [store for layer in self._layers for store in layer.stores]
-        for store in stores:
+        for store in self._stores:
             store.reserve(1)
         for layer in self._writers:
             layer.slot.fill_(layer.stores[0].end - layer.stores[0].offset)
@@ -82,7 +82,7 @@ class FixedSteps:
         runner.announce(range(len(tokens)), self._cache)
         # A CUDA graph writes its output to the same memory at every step.
         logits = self._step(runner.module, runner.inputs(self._cache, masks, positions, input_ids=tokens)).clone()
-        for store in stores:
+        for store in self._stores:
             store.end += 1
         for main in self._main.attention:
             main.slide()

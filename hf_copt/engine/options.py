@@ -29,10 +29,23 @@ def threshold(name: str, value: object) -> float:
     return float(value)
 
 
+def stored_threshold(value: float) -> float | str:
+    """The inverse of `threshold`: `value` as strict JSON holds it."""
+    return str(value) if math.isinf(value) else value
+
+
 def one_of(name: str, value: object, choices: Iterable[str]) -> None:
     known = list(choices)
     if value not in known:
         raise ValueError(f"`{name}` cannot be {value!r}. {suggestion(value, known)}")
+
+
+def generation_setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
+    """The value in force: the call's, even if that is `None`, or else its `generation_config`'s, or the model's."""
+    if name in arguments:
+        return arguments[name]
+    stored = (getattr(config, name, None) for config in (arguments.get("generation_config"), model.generation_config))
+    return next((value for value in stored if value is not None), None)
 
 
 def as_options(key: str, value: Any, known: Iterable[str]) -> dict[str, Any]:

@@ -7,10 +7,8 @@ from torch import Tensor
 
 from .batch import Prefilled
 from .cache import LayerFactory, build_cache, cache_rows
-from .request import Request
+from .request import PER_TOKEN_EXTRAS, Request
 from .runner import Runner
-
-_PER_TOKEN_INPUTS = ("position_ids", "token_type_ids", "mm_token_type_ids")
 
 
 def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefilled:
@@ -65,7 +63,7 @@ def _reorder(ids: Tensor, mask: Tensor, inputs: dict[str, Any], ranks: Tensor) -
         tail = tensor[..., -count:]
         return torch.cat([tensor[..., :-count], tail.gather(-1, order.expand_as(tail))], -1)
 
-    for name in _PER_TOKEN_INPUTS:
+    for name in PER_TOKEN_EXTRAS:
         if name in inputs:
             inputs[name] = reorder(inputs[name])
     if "inputs_embeds" in inputs:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from .events import Event, Phase, TokenEvent
 from .markers import Markers
 from .rules import Rules
-from .trace import FinishReason
+from .trace import COMPLETED, FinishReason
 from .transcript import Transcript
 
 
@@ -90,7 +90,7 @@ class Progress:
         return self.rules.loops is not None and self.rules.loops(self.text)
 
     def finish(self, reason: FinishReason) -> None:
-        cut = self.transcript.overflowed and reason in ("eos", "stop")
+        cut = self.transcript.overflowed and reason in COMPLETED
         self.finish_reason, self.due = "token_limit" if cut else reason, None
 
     def emit(self, event: Event) -> None:

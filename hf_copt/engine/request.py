@@ -4,6 +4,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from transformers import (
 
 from .config import OPTION_NAMES, CoptConfig, resolve_config
 from .events import Event
+from .options import generation_setting
 from .processors import UnpaddedPenalty
+from .runner import CACHE_NAMES
 from .support import check_model, refuse_arguments
 from .vocabulary import Vocabulary
 from .window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, resolve_window_config
@@ -28,17 +31,9 @@ _LOADER_OPTIONS = (
     *("custom_generate", "trust_remote_code", "revision", "code_revision", "local_files_only", "cache_dir"),
     *("force_download", "token", "proxies", "subfolder"),
 )
-_PER_TOKEN = (
-    "inputs",
-    "input_ids",
-    "inputs_embeds",
-    "attention_mask",
-    "position_ids",
-    "token_type_ids",
-    "mm_token_type_ids",
-)
+PER_TOKEN_EXTRAS = ("position_ids", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("inputs", "input_ids", "inputs_embeds", "attention_mask", *PER_TOKEN_EXTRAS)
 DEFAULT_NEW_TOKENS = 20
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 _OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", "constraint_factory", "on_event", "document_span", "document")
 
 
@@ -97,10 +92,7 @@ def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:
     stock_names = vars(GenerationConfig())
     kwargs |= {name: None for name, value in arguments.items() if value is None and name in stock_names}
     stored = [config for config in (model.generation_config, kwargs.get("generation_config")) if config is not None]
-
-    def setting(name: str) -> Any:
-        values = (getattr(config, name, None) for config in reversed(stored))
-        return kwargs[name] if name in kwargs else next((value for value in values if value is not None), None)
+    setting = partial(generation_setting, model, kwargs)
 
     def take_setting(name: str) -> Any:
         value = setting(name)
@@ -129,7 +121,7 @@ def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:
     implementation = take_setting("cache_implementation")
     criteria = list(kwargs.pop("stopping_criteria", ()))
     synced = _is_synced(model, kwargs.pop("synced_gpus", None))
-    caches = [kwargs.pop(name) for name in _CACHE_NAMES if name in kwargs]
+    caches = [kwargs.pop(name) for name in CACHE_NAMES if name in kwargs]
     if caches and implementation not in (None, "hybrid"):  # which older checkpoints store, and which means nothing
         raise ValueError("Both a cache and `cache_implementation` were given. Pass only one of them.")
     _check_prompt(kwargs)
@@ -152,7 +144,7 @@ def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:
     mask = model_inputs.pop("attention_mask", None)
     if mask is None:
         mask = ids.new_ones(len(ids), kwargs.get("attention_mask", ids).shape[1])
-    for name in _CACHE_NAMES:
+    for name in CACHE_NAMES:
         model_inputs.pop(name, None)
     return Request(
         model=model,

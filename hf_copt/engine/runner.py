@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .attention import AttentionContext
 from .twin import make_twin
 
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # These use their cached state only for inputs of one token.
 _STEPWISE_MODELS = ("jamba",)
 # Scoring works in pieces whose size follows the model's, so that it adds only a few percent to the peak.
@@ -22,7 +23,7 @@ MAX_SCRATCH_BYTES = 512 << 20
 
 def cache_keyword(model: Any) -> str:
     parameters = inspect.signature(model.forward).parameters
-    for name in ("cache", "past_key_values", "cache_params"):
+    for name in CACHE_NAMES:
         if name in parameters:
             return name
     raise ValueError(f"{type(model).__name__} takes no cache, so it is not supported. Use stock `generate` for it.")

@@ -8,6 +8,7 @@ from typing import Any, Literal
 TRACE_VERSION = 1
 
 FinishReason = Literal["eos", "stop", "token_limit", "time_limit", "cancelled", "repeated_block"]
+COMPLETED = ("eos", "stop")  # the reasons with which a row comes to its own end
 Verdict = Literal["score", "too_short", "cap", "blank", "loop", "budget", "interrupted", "no_draft"]
 ThinkingEnd = Literal["model", "end_token", "tool_call", "max_thinking_tokens", "budget", "loop", "interrupted"]
 
@@ -55,7 +56,7 @@ class CoptTrace:
     @property
     def completed(self) -> bool:
         """Whether the row came to its own end, rather than being cut off."""
-        return self.finish_reason in ("eos", "stop")
+        return self.finish_reason in COMPLETED
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON types, with `completed` and a `format_version`."""

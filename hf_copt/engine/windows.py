@@ -104,16 +104,20 @@ def prefill_windows(
     return Prefilled(cache, mask, positions, logits), [item.windows for item in joined]
 
 
+def _past(cache: DecodeCache) -> Past:
+    return [[store.read(0) for store in layer.stores] for layer in cache.attention]
+
+
 class _Encoder:
     """One row's windows."""
 
     def __init__(self, request: Request, runner: Runner, row: int, layout: Layout) -> None:
         self._request, self._runner, self._row, self._layout = request, runner, row, layout
         self._config, self._device = request.window_config, request.ids.device
-        self._prefix: Past = []
+        self._prefix: list[Past] = []  # the parts before every window: one, or none
         if layout.prefix:
             cache, _ = self._run([layout.prefix], [], 0, 1, None)
-            self._prefix = [[store.read(0) for store in layer.stores] for layer in cache.attention]
+            self._prefix = [_past(cache)]
 
     def join(self) -> _Joined:
         layout, config = self._layout, self._config
@@ -122,7 +126,7 @@ class _Encoder:
         self._report(len(windows), windows)
         longest = max(layout.chunks[index][1] - layout.chunks[index][0] for index in kept)
         count, position = len(kept), len(layout.prefix) + longest
-        parts = [*([self._prefix] if self._prefix else []), *(kept.pop(index) for index in sorted(kept))]
+        parts = [*self._prefix, *(kept.pop(index) for index in sorted(kept))]
 
         staged = config.capacity is not None and config.eviction == "stage"
         reader = AttentionReader(staged, config.attention_calibration or ())
@@ -134,7 +138,7 @@ class _Encoder:
             reader if staged or config.attention_calibration else None,
             whole=True,
         )
-        past = [[store.read(0) for store in layer.stores] for layer in cache.attention]
+        past = _past(cache)
         for layer, flagged in reader.flagged.items():
             past[layer].append(torch.where(flagged, -torch.inf, 0.0).to(past[layer][0].dtype)[..., None])
         if staged:
@@ -153,8 +157,7 @@ class _Encoder:
         for chunks in self._passes():
             reader = AttentionReader(observe=True) if evict else None
             ids = [layout.document[start:stop] + layout.question for start, stop in chunks]
-            prefix = [self._prefix] if self._prefix else []
-            cache, logits = self._run(ids, prefix, len(layout.prefix), len(ranked) + 1, reader)
+            cache, logits = self._run(ids, self._prefix, len(layout.prefix), len(ranked) + 1, reader)
             for slot, (start, stop) in enumerate(chunks):
                 loss = float(cross_entropy(logits[slot, -len(ranked) - 1 : -1].float(), targets.to(logits.device)))
                 if math.isnan(loss):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_copt.engine.config import CALIBRATION_VERSION, MAX_CALIBRATION_BYTES
+from hf_copt.engine.options import stored_threshold
 from hf_copt.prompting import ModelSource
 
 from .attempts import copt_key
@@ -16,7 +17,7 @@ from .records import Data
 from .report import write_results
 from .risk import cheapest_threshold
 from .runner import complete, prepare
-from .settings import Settings, Threshold, stored_threshold
+from .settings import Settings, Threshold
 from .statistics import allowed_events, fewest_trials, upper_bound
 from .store import RunFolder, write_json
 from .summary import measure, notes
@@ -111,7 +112,7 @@ def choose(table: Table, run: Mapping[str, Any], max_risk: float, confidence: fl
         savings = table.attempts[copt_key(tau_r)].tokens - table.draft.tokens
         tau_a = cheapest_threshold(table.kappa_a[gated], overturned[gated], savings[gated], allowed - certain)
         outcomes = table.copt(tau_a, tau_r)
-        lost = int((overturned & (table.always_accepted | (gated & (table.kappa_a <= tau_a)))).sum())
+        lost = int(overturned[outcomes.accepted].sum())
         return {"tau_a": stored_threshold(tau_a), "tau_r": tau_r, "overturned": lost, **measure(outcomes, table.always)}
 
     # tau_r acts only after a rejection, so choosing it on the same prompts leaves the bound as it is.

@@ -14,7 +14,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from hf_copt.engine.options import whole_number
+from hf_copt.engine.options import stored_threshold, whole_number
 from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, ModelSource, Speaker, split_options
 from hf_copt.terminal import printable
 
@@ -22,7 +22,7 @@ from .attempts import Batch
 from .graders import Grader, GradingFunction
 from .problems import DataOptions, Problem, Problems
 from .records import Data
-from .settings import METHODS, Settings, as_list, chosen_methods, identify_model, stored_threshold, thresholds
+from .settings import METHODS, Settings, as_list, chosen_methods, identify_model, thresholds
 from .store import RunFolder, versions
 from .workers import Workers
 

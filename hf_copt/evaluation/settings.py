@@ -67,10 +67,6 @@ class Settings:
         ]
 
 
-def stored_threshold(value: float) -> Threshold:
-    return value if abs(value) != float("inf") else str(value)
-
-
 def as_list(value: Any) -> list[Any]:
     """`None` as no values, and one value as a list of one. Repeats are dropped."""
     if value is None:

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from hf_copt.engine.options import stored_threshold
+
 from .attempts import budget_key
 from .outcomes import Outcomes, Table
-from .settings import Settings, Threshold, stored_threshold
+from .settings import Settings, Threshold
 from .statistics import Numbers, auc, paired_difference, proportion, saving
 from .store import RUN_VERSION
 
