@@ -126,10 +126,10 @@ def _copy_attention(source: Any, layer: AttentionLayer, rows: int) -> None:
         raise _refuse(source)
     if not (length := int(source.get_seq_length())):
         return
-    keys, values = source.keys[:, :, :length], source.values[:, :, :length]
     if type(source).__name__ == "Int8Layer":
         # Copying the stores as they are saves the tokens from a second quantisation.
         layer.stores = [store.clone() for store in source.stores]
     else:
-        layer.load([keys, values], length)
-    layer.select(_spread(len(keys), rows))
+        layer.load([source.keys[:, :, :length], source.values[:, :, :length]], length)
+    # Reading no columns gives the number of rows, and dequantises nothing.
+    layer.select(_spread(len(layer.stores[0].read(length)), rows))

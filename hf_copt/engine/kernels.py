@@ -134,11 +134,15 @@ def _direct_class(kind: Any) -> type[nn.Module]:
     return type(kind.__name__, (kind,), {"__call__": call})
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def quicken(module: nn.Module) -> nn.Module:
     """A stand-in for a leaf `module` that shares its state, or `module` itself if there is no quicker way."""
     kind: Any = type(module)
     make = _shortcut_maker(kind)
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    hooked = has_hooks(module) or "forward" in vars(module)
     if make is None or hooked or (shortcut := make(module)) is None:
         return module
     stand_in = object.__new__(_direct_class(kind))

@@ -28,6 +28,10 @@ class Row(Progress):
         return self.draft if self.phase == "draft" else None
 
     @property
+    def _still_thinking(self) -> Thinking | None:
+        return self._thinking if self.phase == "thinking" else None
+
+    @property
     def draft_steps(self) -> int:
         return self.draft.steps if self.draft else 0
 
@@ -84,14 +88,14 @@ class Row(Progress):
         """Take one step, and return the token that joins the raw stream: `choice`, or one in its place."""
         if self._drafting and self.allowed:
             self._drafting.choose_marker(choice)
-        elif self._thinking and self.phase == "thinking" and not self.forced:
-            choice = self._thinking.intercept(choice)
+        elif self._still_thinking and not self.forced:
+            choice = self._still_thinking.intercept(choice)
         if self.forced:
             self._take_forced(self.forced.popleft())
         elif self._drafting:
             self._drafting.take(choice)
-        elif self._thinking and self.phase == "thinking":
-            self._thinking.take(choice)
+        elif self._still_thinking:
+            self._still_thinking.take(choice)
         else:
             self._take_answer(choice)
         self._settle()
@@ -111,8 +115,8 @@ class Row(Progress):
         if self._drafting:
             self._drafting.accept("interrupted", reason)
             return
-        if self._thinking and self.phase == "thinking":
-            self._thinking.close("interrupted")
+        if self._still_thinking:
+            self._still_thinking.close("interrupted")
         self.finish(reason)
 
     def stop_at(self, length: int) -> None:
@@ -181,7 +185,7 @@ class Row(Progress):
             if not draft.rejected:
                 return
             self._open_thinking(draft, self.markers)
-        thinking = self._thinking if self.phase == "thinking" else None
+        thinking = self._still_thinking
         if self._exhausted():
             if thinking:
                 thinking.cut_off()

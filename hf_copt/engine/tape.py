@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .kernels import tiling_pays
+from .kernels import has_hooks, tiling_pays
 from .store import Columns, Rows
 
 MAX_PENDING_STEPS = 64
@@ -25,7 +25,7 @@ class SoftEmbedder:
         simple = type(module).forward is nn.Embedding.forward or (
             isinstance(module, nn.Embedding) and hasattr(module, "embed_scale")
         )
-        if simple and type(weight) is nn.Parameter and not weight.is_meta and not _has_own_hooks(module):
+        if simple and type(weight) is nn.Parameter and not weight.is_meta and not has_hooks(module):
             self._table: Tensor = weight.detach()
             self._scale = torch.as_tensor(scale).to(weight.device, weight.dtype)
         else:
@@ -56,10 +56,6 @@ def _mix(probabilities: Tensor, table: Tensor) -> Tensor:
     parts = probabilities[:, :size].unflatten(1, (count, -1)).transpose(0, 1)
     mixed = torch.bmm(parts, table[:size].unflatten(0, (count, -1))).sum(0)
     return mixed.addmm_(probabilities[:, size:], table[size:])
-
-
-def _has_own_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 class Tape:

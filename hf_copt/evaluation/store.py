@@ -12,11 +12,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from hf_copt import __version__
+from hf_copt.writing import replacing
 
 from .settings import Settings
 
@@ -24,17 +25,6 @@ RUN_VERSION = 1
 RUN_FILE, RESULTS_FILE, SUMMARY_FILE = "run.json", "results.jsonl", "summary.json"
 REPORT_FILE, PLOT_FILE = "report.html", "plot.svg"
 PACKAGES = ("transformers", "torch", "accelerate", "math-verify")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:

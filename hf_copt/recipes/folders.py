@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from hf_copt.engine.config import OPTION_NAMES, resolve_config
 from hf_copt.engine.options import suggestion
 from hf_copt.engine.window_config import WINDOW_OPTION_NAMES, resolve_window_config
-from hf_copt.evaluation.store import replacing
+from hf_copt.writing import replacing
 
 from .contents import CARD, FOLDER, changes, model_card
 
