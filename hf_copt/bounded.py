@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 import torch
 from transformers import StoppingCriteriaList
 
-from hf_copt.engine.guard import GenerationGuard
-from hf_copt.engine.options import generation_setting, whole_number
-from hf_copt.engine.trace import COMPLETED, FinishReason
+from hf_copt.core.trace import COMPLETED, FinishReason
+from hf_copt.core.validation import generation_setting, whole_number
+from hf_copt.engine.decoding.guard import GenerationGuard
 
 
 class BoundedResult(TypedDict):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hf_copt.engine.document import find_span
-from hf_copt.engine.vocabulary import Vocabulary
+from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.engine.prefill.document import find_span
 
 
 def document_inputs(

@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from .engine.config import OPTION_NAMES, CoptConfig, resolve_config
-from .engine.options import whole_number
-from .engine.trace import CoptTrace
-from .loading import load_model, load_tokenizer
+from hf_copt.common.loading import load_model, load_tokenizer
+from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
+from hf_copt.core.trace import CoptTrace
+from hf_copt.core.validation import whole_number
 
 DEFAULT_MAX_NEW_TOKENS = 2048
 

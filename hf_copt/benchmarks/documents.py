@@ -11,8 +11,8 @@ import torch
 from hf_copt.benchmarks.measure import Measurement, measure, peak_mib, spread
 from hf_copt.benchmarks.texts import prose
 from hf_copt.documents import document_inputs
-from hf_copt.engine.support import position_limit
-from hf_copt.reading import with_document
+from hf_copt.engine.call.support import position_limit
+from hf_copt.interactive.document import with_document
 
 NEEDLE = "The pass key is {key}. Remember it. {key} is the pass key."
 QUESTION = "What number is the pass key?"

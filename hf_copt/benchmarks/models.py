@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from hf_copt.loading import choose_placement
+from hf_copt.common.loading import choose_placement
 
 _SMALL = {
     "vocab_size": 8192,

@@ -8,8 +8,8 @@ from hf_copt.benchmarks.documents import PassKey, compare_documents
 from hf_copt.benchmarks.int8 import CacheTest, compare_caches
 from hf_copt.benchmarks.measure import describe_machine
 from hf_copt.benchmarks.models import random_model
-from hf_copt.engine.options import one_of, whole_number
-from hf_copt.loading import load_model
+from hf_copt.common.loading import load_model
+from hf_copt.core.validation import one_of, whole_number
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHES = ("dynamic", "static", "int8")

@@ -4,10 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from hf_copt.asking import ask
-from hf_copt.reading import DEFAULT_WINDOW_SIZE
-
-from .flags import add_generation_flags, add_model_flags, given, read_text
+from hf_copt.cli.flags import add_generation_flags, add_model_flags, given, read_text
+from hf_copt.interactive.ask import ask
+from hf_copt.interactive.document import DEFAULT_WINDOW_SIZE
 
 EXAMPLES = """examples:
   hf-copt ask "Tom has 5 apples and eats 2. How many are left?" --model HuggingFaceTB/SmolLM2-135M-Instruct

@@ -7,11 +7,10 @@ from typing import Any
 
 from hf_copt.benchmarks.models import SHAPES
 from hf_copt.benchmarks.run import CACHES, DEFAULT_MODEL, MODES, bench
-from hf_copt.engine.int8_store import GRANULARITIES
-from hf_copt.loading import DTYPES
-from hf_copt.terminal import printable
-
-from .flags import given, read_text
+from hf_copt.cli.flags import given, read_text
+from hf_copt.common.loading import DTYPES
+from hf_copt.common.terminal import printable
+from hf_copt.engine.cache.int8_store import GRANULARITIES
 
 EXAMPLES = """examples:
   hf-copt bench --batch-size 8

@@ -2,11 +2,10 @@
 
 import argparse
 
+from hf_copt.cli.data_flags import add_data_flags, announce
+from hf_copt.cli.flags import add_generation_flags, add_model_flags, given
 from hf_copt.evaluation.calibrating import DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK, calibrate
-from hf_copt.evaluation.wording import calibration_text
-
-from .data_flags import add_data_flags, announce
-from .flags import add_generation_flags, add_model_flags, given
+from hf_copt.evaluation.reporting.wording import calibration_text
 
 EXAMPLES = """The data needs no answers: without them, the model's own thinking is the standard.
 

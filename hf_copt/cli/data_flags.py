@@ -2,11 +2,11 @@
 
 import argparse
 
-from hf_copt.evaluation.graders import GRADERS
-from hf_copt.evaluation.problems import CHOICE_NUMBERS
-from hf_copt.evaluation.runner import DEFAULT_BATCH_SIZE
-from hf_copt.evaluation.workers import Workers
-from hf_copt.terminal import printable
+from hf_copt.common.terminal import printable
+from hf_copt.evaluation.graders.grader import GRADERS
+from hf_copt.evaluation.problems.table import CHOICE_NUMBERS
+from hf_copt.evaluation.running.runner import DEFAULT_BATCH_SIZE
+from hf_copt.evaluation.running.workers import Workers
 
 
 def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:

@@ -3,13 +3,12 @@
 import argparse
 from pathlib import Path
 
+from hf_copt.cli.data_flags import add_data_flags, announce
+from hf_copt.cli.flags import add_generation_flags, add_model_flags, given
 from hf_copt.evaluation.evaluating import evaluate
-from hf_copt.evaluation.settings import METHODS
-from hf_copt.evaluation.store import REPORT_FILE
-from hf_copt.evaluation.wording import summary_text
-
-from .data_flags import add_data_flags, announce
-from .flags import add_generation_flags, add_model_flags, given
+from hf_copt.evaluation.reporting.wording import summary_text
+from hf_copt.evaluation.running.settings import METHODS
+from hf_copt.evaluation.running.store import REPORT_FILE
 
 EXAMPLES = """After an interruption, the same command goes on where it stopped.
 

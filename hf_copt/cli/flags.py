@@ -7,9 +7,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from hf_copt.engine.config import DEFAULTS, PRESETS
-from hf_copt.engine.families import FORMATS
-from hf_copt.loading import DTYPES
+from hf_copt.common.loading import DTYPES
+from hf_copt.core.config import DEFAULTS, PRESETS
+from hf_copt.core.formats.families import FORMATS
 from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS
 
 COPT_FLAGS: dict[str, dict[str, Any]] = {

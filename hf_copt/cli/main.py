@@ -6,7 +6,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-from hf_copt.terminal import printable
+from hf_copt.common.terminal import printable
 
 # Each names a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {

@@ -3,11 +3,10 @@
 import argparse
 import json
 
+from hf_copt.cli.flags import add_copt_flags, given
+from hf_copt.common.terminal import printable
 from hf_copt.recipes.folders import attach_recipe, build_recipe
 from hf_copt.recipes.hub import push_recipe
-from hf_copt.terminal import printable
-
-from .flags import add_copt_flags, given
 
 EXAMPLES = """examples:
   hf-copt recipe build copt-recipe

@@ -8,30 +8,30 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from .batch import Batch
-from .cache import layer_factory
-from .chooser import Chooser
-from .config import CoptConfig
-from .detection import choose_format, prompt_state
-from .document import lay_out
-from .events import TraceEvent
-from .fixed_steps import FixedSteps
-from .loop import decode
-from .markers import Markers, encode_markers
-from .options import one_of
-from .output import CoptOutput
-from .prefill import prefill
-from .processors import Constraints, Processors
-from .request import Request, read_request
-from .row import Row
-from .rules import Rules
-from .runner import Runner
-from .sampler import Sampler, split_warpers
-from .stream import Stream
-from .support import position_limit
-from .trace import Window
-from .watch import Watch, is_guard
-from .windows import check_windows, prefill_windows
+from hf_copt.core.config import CoptConfig
+from hf_copt.core.events import TraceEvent
+from hf_copt.core.formats.detection import choose_format, prompt_state
+from hf_copt.core.formats.markers import Markers, encode_markers
+from hf_copt.core.rows.row import Row
+from hf_copt.core.rows.rules import Rules
+from hf_copt.core.trace import Window
+from hf_copt.core.validation import one_of
+from hf_copt.engine.cache.build import layer_factory
+from hf_copt.engine.call.output import CoptOutput
+from hf_copt.engine.call.request import Request, read_request
+from hf_copt.engine.call.support import position_limit
+from hf_copt.engine.decoding.batch import Batch
+from hf_copt.engine.decoding.chooser import Chooser
+from hf_copt.engine.decoding.loop import decode
+from hf_copt.engine.decoding.processors import Constraints, Processors
+from hf_copt.engine.decoding.sampler import Sampler, split_warpers
+from hf_copt.engine.decoding.stopping import Watch, is_guard
+from hf_copt.engine.decoding.stream import Stream
+from hf_copt.engine.model.runner import Runner
+from hf_copt.engine.model.static_steps import FixedSteps
+from hf_copt.engine.prefill.document import lay_out
+from hf_copt.engine.prefill.parallel_comp import check_windows, prefill_windows
+from hf_copt.engine.prefill.prompt import prefill
 
 # The positional parameters of `generate`, which reach a recipe as they are when it replaces a model's `generate`.
 _POSITIONAL = (

@@ -7,20 +7,19 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from hf_copt.engine.config import CALIBRATION_VERSION, MAX_CALIBRATION_BYTES
-from hf_copt.engine.options import stored_threshold
+from hf_copt.core.config import CALIBRATION_VERSION, MAX_CALIBRATION_BYTES
+from hf_copt.core.validation import stored_threshold
+from hf_copt.evaluation.problems.records import Data
+from hf_copt.evaluation.reporting.outcomes import Table
+from hf_copt.evaluation.reporting.report import write_results
+from hf_copt.evaluation.reporting.statistics import allowed_events, fewest_trials, upper_bound
+from hf_copt.evaluation.reporting.summary import measure, notes
+from hf_copt.evaluation.risk import cheapest_threshold
+from hf_copt.evaluation.running.attempts import copt_key
+from hf_copt.evaluation.running.runner import complete, prepare
+from hf_copt.evaluation.running.settings import Settings, Threshold
+from hf_copt.evaluation.running.store import RunFolder, write_json
 from hf_copt.prompting import ModelSource
-
-from .attempts import copt_key
-from .outcomes import Table
-from .records import Data
-from .report import write_results
-from .risk import cheapest_threshold
-from .runner import complete, prepare
-from .settings import Settings, Threshold
-from .statistics import allowed_events, fewest_trials, upper_bound
-from .store import RunFolder, write_json
-from .summary import measure, notes
 
 DEFAULT_MAX_RISK = 0.02
 DEFAULT_CONFIDENCE = 0.95

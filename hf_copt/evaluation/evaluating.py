@@ -5,14 +5,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from hf_copt.evaluation.problems.records import Data
+from hf_copt.evaluation.reporting.outcomes import Table
+from hf_copt.evaluation.reporting.report import write_results
+from hf_copt.evaluation.running.runner import complete, prepare
+from hf_copt.evaluation.running.settings import thresholds
+from hf_copt.evaluation.running.store import SUMMARY_FILE, RunFolder
 from hf_copt.prompting import ModelSource
-
-from .outcomes import Table
-from .records import Data
-from .report import write_results
-from .runner import complete, prepare
-from .settings import thresholds
-from .store import SUMMARY_FILE, RunFolder
 
 
 def evaluate(

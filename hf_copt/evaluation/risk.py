@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from .statistics import Flags, Numbers
+from hf_copt.evaluation.reporting.statistics import Flags, Numbers
 
 
 def cheapest_threshold(scores: Numbers, overturned: Flags, savings: Numbers, allowed: int) -> float:

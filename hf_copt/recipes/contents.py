@@ -2,18 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 
 from hf_copt import __version__
 
 FOLDER, MANIFEST, CARD = "custom_generate", "manifest.json", "README.md"
+PACKAGES = ("core", "engine")
 # transformers checks these and installs nothing. It understands only one comparison a line.
 REQUIREMENTS = ("torch>=2.6", "transformers>=5.17")
 ENTRY = f'''# SPDX-License-Identifier: Apache-2.0
 """CopT (arXiv 2605.20075) and ParallelComp (arXiv 2502.14317), written here by hf-copt {__version__}."""
 
-from .strategies import recipe as generate
+from .engine_strategies import recipe as generate
 
 __all__ = ["generate"]
 '''
@@ -21,11 +23,25 @@ __all__ = ["generate"]
 
 def recipe_files() -> dict[str, bytes]:
     """The files of `custom_generate/` by name. The last is a manifest with the digests of the others."""
-    engine = sorted(files("hf_copt.engine").iterdir(), key=lambda file: file.name)
-    found = {file.name: file.read_bytes() for file in engine if file.name.endswith(".py")}
+    found = {name: source for package in PACKAGES for name, source in _flattened(package)}
     found |= {"requirements.txt": "\n".join([*REQUIREMENTS, ""]).encode(), "generate.py": ENTRY.encode()}
     manifest = {"hf_copt_version": __version__, "sha256": {name: _digest(data) for name, data in found.items()}}
     return found | {MANIFEST: (json.dumps(manifest, indent=2) + "\n").encode()}
+
+
+def _flattened(package: str) -> Iterator[tuple[str, bytes]]:
+    """The modules under `hf_copt.<package>` as siblings, line for line. transformers loads no nested recipe."""
+    for entry in sorted(files(f"hf_copt.{package}").iterdir(), key=lambda entry: entry.name):
+        if entry.joinpath("__init__.py").is_file():
+            yield from _flattened(f"{package}.{entry.name}")
+        elif entry.name.endswith(".py") and entry.name != "__init__.py":
+            source = re.sub(
+                r"^from hf_copt\.([\w.]+) import",
+                lambda match: f"from .{match[1].replace('.', '_')} import",
+                entry.read_text(encoding="utf-8"),
+                flags=re.MULTILINE,
+            )
+            yield f"{package.replace('.', '_')}_{entry.name}", source.encode()
 
 
 def model_card(recipe: str) -> bytes:

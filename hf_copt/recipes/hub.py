@@ -6,8 +6,7 @@ from tempfile import TemporaryDirectory
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 
 from hf_copt import __version__
-
-from .contents import CARD, FOLDER, changes, model_card
+from hf_copt.recipes.contents import CARD, FOLDER, changes, model_card
 
 
 def push_recipe(repo_id: str, private: bool = False) -> str:

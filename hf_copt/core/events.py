@@ -1,0 +1,78 @@
+"""The events that `on_event=` receives. `row` is the row's index in the returned tensor."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hf_copt.core.trace import CoptTrace, Verdict, Window
+
+Phase = Literal["draft", "thinking", "answer"]
+
+
+@dataclass(frozen=True)
+class TokenEvent:
+    """A token joined the raw stream.
+
+    `marker` is true for forced tokens, end tokens and the token that completes a close marker. `visible` says
+    whether the model could see its rejected draft when it chose the token.
+    """
+
+    row: int
+    phase: Phase
+    token_id: int
+    marker: bool
+    visible: bool
+
+
+@dataclass(frozen=True)
+class VerdictEvent:
+    """The draft was accepted or rejected. The fields are those of `CoptTrace`."""
+
+    row: int
+    accepted: bool
+    verdict: Verdict
+    kappa_a: float | None
+
+
+@dataclass(frozen=True)
+class ChunkEvent:
+    """A chunk after the rejection was scored, and the draft is now `visible` or not."""
+
+    row: int
+    kappa_r: float | None
+    visible: bool
+
+
+@dataclass(frozen=True)
+class TraceEvent:
+    """The call is over. One comes for each row, in order."""
+
+    row: int
+    trace: CoptTrace
+
+
+@dataclass(frozen=True)
+class WindowEvent:
+    """`done` of the `total` windows of the row's document have been read. The last event has the `windows`."""
+
+    row: int
+    done: int
+    total: int
+    windows: tuple[Window, ...] = ()
+
+
+Event = TokenEvent | VerdictEvent | ChunkEvent | TraceEvent | WindowEvent
+
+
+class TraceRecorder:
+    """An `on_event=` callback that collects traces, for hosts such as `pipeline` that return only text.
+
+    `traces` grows by one for each generated sequence, in the order of the results.
+    """
+
+    def __init__(self) -> None:
+        self.traces: list[CoptTrace] = []
+
+    def __call__(self, event: Event) -> None:
+        # By field, not by class: a self-contained recipe has its own copy of the event classes.
+        if (trace := getattr(event, "trace", None)) is not None:
+            self.traces.append(trace)

@@ -1,0 +1,1 @@
+"""One sequence's way through draft, verdict, thinking and answer."""

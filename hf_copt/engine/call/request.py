@@ -1,0 +1,219 @@
+"""Turn the arguments of a `generate` call into one checked request, with transformers' own preparation."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    GenerationMixin,
+    MaxTimeCriteria,
+    RepetitionPenaltyLogitsProcessor,
+    StaticCache,
+)
+
+from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
+from hf_copt.core.events import Event
+from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.validation import generation_setting
+from hf_copt.core.window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, resolve_window_config
+from hf_copt.engine.call.support import check_model, refuse_arguments
+from hf_copt.engine.decoding.processors import UnpaddedPenalty
+from hf_copt.engine.model.runner import CACHE_NAMES
+
+# `generate` passes these on to a recipe after using them to load it.
+_LOADER_OPTIONS = (
+    *("custom_generate", "trust_remote_code", "revision", "code_revision", "local_files_only", "cache_dir"),
+    *("force_download", "token", "proxies", "subfolder"),
+)
+PER_TOKEN_EXTRAS = ("position_ids", "token_type_ids", "mm_token_type_ids")
+_PER_TOKEN = ("inputs", "input_ids", "inputs_embeds", "attention_mask", *PER_TOKEN_EXTRAS)
+DEFAULT_NEW_TOKENS = 20
+_OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", "constraint_factory", "on_event", "document_span", "document")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One call. Tensors and lists have a row for each returned sequence.
+
+    Attributes:
+        config: `None` if the rows are to be decoded in the ordinary way.
+        ids: The prompts as given. They may be only the tail of `mask`, if `cache` holds the rest.
+        model_inputs: What else the prompt's forward pass takes, such as positions and images.
+    """
+
+    model: Any
+    config: CoptConfig | None
+    window_config: ParallelCompConfig
+    generation_config: Any
+    vocabulary: Vocabulary
+    ids: Tensor
+    caller_device: torch.device
+    mask: Tensor
+    model_inputs: dict[str, Any]
+    cache: Any
+    cache_implementation: str | None
+    processors: Sequence[Any]
+    criteria: Sequence[Any]
+    stop_strings: Sequence[str]
+    allowed_tokens: Callable[[int, Tensor], Sequence[int]] | None
+    constraint_factory: Callable[[], Any] | None
+    on_event: Callable[[Event], object] | None
+    document_span: Any
+    document: Any
+    synced: bool
+
+    @property
+    def has_document(self) -> bool:
+        return self.config is None or self.document_span is not None or self.document is not None
+
+    @property
+    def fixed_steps(self) -> bool:
+        return self.cache_implementation == "static" or type(self.cache) is StaticCache
+
+    @property
+    def ids_mask(self) -> Tensor:
+        return self.mask[:, -self.ids.shape[1] :]
+
+    @property
+    def max_new_tokens(self) -> int:
+        return int(self.generation_config.max_length - self.ids.shape[1])
+
+
+def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:
+    """Check and prepare the `arguments` of a call. Nothing here runs the language model or changes the arguments."""
+    kwargs = {name: value for name, value in arguments.items() if value is not None and name not in _LOADER_OPTIONS}
+    # An explicit None overrides a stored value, as in stock `generate`.
+    stock_names = vars(GenerationConfig())
+    kwargs |= {name: None for name, value in arguments.items() if value is None and name in stock_names}
+    stored = [config for config in (model.generation_config, kwargs.get("generation_config")) if config is not None]
+    setting = partial(generation_setting, model, kwargs)
+
+    def take_setting(name: str) -> Any:
+        value = setting(name)
+        if value is not None:
+            kwargs[name] = None
+        return value
+
+    check_model(model)
+    refuse_arguments(setting, copt)
+    if not copt and (misplaced := [name for name in (*OPTION_NAMES, "copt_config") if name in kwargs]):
+        raise ValueError(
+            f"`{misplaced[0]}` is an option of CopT. Pass custom_generate='copt', which takes documents too."
+        )
+    names = [*kwargs, *(name for config in stored for name in vars(config))]
+    _catch_misspellings(model, [name for name in names if name not in stock_names])
+    given = [name for name in (*WINDOW_OPTION_NAMES, "parallel_comp_config") if name in kwargs]
+    if given and not {"document", "document_span"} & kwargs.keys():
+        raise ValueError(f"`{given[0]}` applies to a document. Mark one with `document_span=` or `document=`.")
+    config = resolve_config(*_places(stored, kwargs, "copt_config", OPTION_NAMES))
+    window_config = resolve_window_config(*_places(stored, kwargs, "parallel_comp_config", WINDOW_OPTION_NAMES))
+    own = {name: kwargs.pop(name, None) for name in (*_OWN_ARGUMENTS, "prefix_allowed_tokens_fn", "tokenizer")}
+    for name in ("constraint_factory", "on_event", "prefix_allowed_tokens_fn"):
+        if own[name] is not None and not callable(own[name]):
+            raise TypeError(f"`{name}` must be callable, but is {own[name]!r}.")
+    stop_strings = _stop_strings(take_setting("stop_strings"))
+    implementation = take_setting("cache_implementation")
+    criteria = list(kwargs.pop("stopping_criteria", ()))
+    synced = _is_synced(model, kwargs.pop("synced_gpus", None))
+    caches = [kwargs.pop(name) for name in CACHE_NAMES if name in kwargs]
+    if caches and implementation not in (None, "hybrid"):  # which older checkpoints store, and which means nothing
+        raise ValueError("Both a cache and `cache_implementation` were given. Pass only one of them.")
+    _check_prompt(kwargs)
+    caller_device = kwargs["inputs" if "inputs" in kwargs else "input_ids"].device
+    for name in _PER_TOKEN if model.device.type != "meta" else ():
+        if name in kwargs:
+            kwargs[name] = kwargs[name].to(model.device)
+    has_document = own["document"] is not None or own["document_span"] is not None
+    if has_document and setting("max_new_tokens") is None and setting("max_length") is None:
+        kwargs["max_new_tokens"] = DEFAULT_NEW_TOKENS  # transformers would cap its default at the model's positions
+
+    ids, processors, generation_config, model_inputs = GenerationMixin.generate(
+        model, custom_generate=_prepared, **kwargs
+    )
+    for index, processor in enumerate(processors):
+        if type(processor) is RepetitionPenaltyLogitsProcessor and processor not in kwargs.get("logits_processor", ()):
+            processors[index] = UnpaddedPenalty(processor.penalty)
+    if generation_config.max_time is not None and not any(type(c) is MaxTimeCriteria for c in criteria):
+        criteria.append(MaxTimeCriteria(generation_config.max_time))
+    mask = model_inputs.pop("attention_mask", None)
+    if mask is None:
+        mask = ids.new_ones(len(ids), kwargs.get("attention_mask", ids).shape[1])
+    for name in CACHE_NAMES:
+        model_inputs.pop(name, None)
+    return Request(
+        model=model,
+        config=config if copt else None,
+        window_config=window_config,
+        generation_config=generation_config,
+        vocabulary=Vocabulary(own["tokenizer"], model),
+        ids=ids,
+        caller_device=caller_device,
+        mask=mask.to(ids.device, torch.bool, copy=True),
+        model_inputs=model_inputs,
+        cache=caches[0] if caches else None,
+        cache_implementation=implementation,
+        processors=processors,
+        criteria=criteria,
+        stop_strings=stop_strings,
+        allowed_tokens=own["prefix_allowed_tokens_fn"],
+        constraint_factory=own["constraint_factory"],
+        on_event=own["on_event"],
+        document_span=own["document_span"],
+        document=own["document"],
+        synced=synced,
+    )
+
+
+def _prepared(
+    model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any
+) -> Any:
+    """Stands in for a decoding method, to collect what `generate` has prepared for one."""
+    return input_ids, logits_processor, generation_config, kwargs
+
+
+def _places(stored: list[Any], kwargs: dict[str, Any], key: str, names: Sequence[str]) -> list[Any]:
+    """The options under `key`, then the flat ones, of each generation config and of the call, which loses its own."""
+    places = []
+    for config in stored:
+        places += [getattr(config, key, None), {name: getattr(config, name, None) for name in names}]
+    return [*places, kwargs.get(key), {name: kwargs.pop(name, None) for name in names}]
+
+
+def _catch_misspellings(model: Any, names: list[str]) -> None:
+    own = (*OPTION_NAMES, *WINDOW_OPTION_NAMES, *_OWN_ARGUMENTS)
+    known = {*inspect.signature(model.forward).parameters, *inspect.signature(GenerationMixin.generate).parameters}
+    for name in names:
+        if name not in own and name not in known and (near := difflib.get_close_matches(name.lower(), own, 1, 0.8)):
+            raise ValueError(f"There is no option `{name}`. Did you mean `{near[0]}`?")
+
+
+def _stop_strings(given: Any) -> list[str]:
+    strings = [given] if isinstance(given, str) else list(given or ())
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ValueError(f"`stop_strings` must be a string or a list of strings, none of them empty, but is {given!r}.")
+    return strings
+
+
+def _is_synced(model: Any, given: bool | None) -> bool:
+    synced = bool(model._extract_generation_mode_kwargs(None, {}, given, None, None)["synced_gpus"])
+    if synced and not torch.distributed.is_initialized():
+        raise ValueError("`synced_gpus=True` needs a process group. Launch with torchrun or accelerate, or drop it.")
+    return synced
+
+
+def _check_prompt(kwargs: dict[str, Any]) -> None:
+    ids, mask = kwargs.get("inputs", kwargs.get("input_ids")), kwargs.get("attention_mask")
+    if ids is None and "inputs_embeds" in kwargs:
+        raise ValueError("`inputs_embeds` without `input_ids` is not supported: the prompt has to be read. Pass both.")
+    if ids is not None and not (isinstance(ids, Tensor) and ids.ndim == 2):
+        raise TypeError("`input_ids` must be a tensor of (rows, tokens). Tokenise with return_tensors='pt'.")
+    if ids is None or ids.numel() == 0 or (mask is not None and not bool(mask[:, -ids.shape[1] :].any(-1).all())):
+        raise ValueError("A prompt is empty. Pass `input_ids` with at least one token that is not padding in each row.")
+    if mask is not None and (mask.ndim != 2 or len(mask) != len(ids) or mask.shape[1] < ids.shape[1]):
+        raise ValueError(f"`attention_mask` is {tuple(mask.shape)}, but must cover `input_ids`, {tuple(ids.shape)}.")

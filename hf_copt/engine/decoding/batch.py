@@ -1,0 +1,151 @@
+"""The tensors of the running batch, kept in step with its rows.
+
+Every running row feeds one token at every step. So index `i` of any row's raw stream is the same cache column, and
+the last `n` columns are the last `n` tokens that each row has fed.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_copt.core.rows.row import Row
+from hf_copt.engine.cache.build import DecodeCache
+from hf_copt.engine.decoding.soft_inputs import SoftEmbedder, Tape
+from hf_copt.engine.model.runner import Runner
+from hf_copt.engine.model.static_steps import FixedSteps
+
+
+@dataclass
+class Prefilled:
+    """The state at the prompts' end, however it was reached.
+
+    Attributes:
+        mask: `(rows, columns)`, true where the cache holds a token. The last column is a token in every row.
+        positions: `(rows, 1)`, or `(axes, rows, 1)`: the position of the next token.
+        logits: `(rows, vocabulary)`, for the next token.
+    """
+
+    cache: DecodeCache
+    mask: Tensor
+    positions: Tensor
+    logits: Tensor
+
+
+class Batch:
+    """The rows that are running, by slot, with their cache, mask, positions and tape.
+
+    With `fixed` steps the shapes never change: finished rows keep their slots and idle.
+    """
+
+    def __init__(self, runner: Runner, rows: list[Row], start: Prefilled, fixed: FixedSteps | None = None) -> None:
+        self.runner, self.rows, self._fixed = runner, list(rows), fixed
+        self.cache, self.mask, self.positions, self.logits = start.cache, start.mask, start.positions, start.logits
+        self.steps = 0  # how many tokens each row has fed since the prompt
+        self._erase = rows[0].rules.config.show_draft == "never"
+        self._first_columns: list[int] = self.mask.int().argmax(1).tolist()
+        self._showing = [False] * len(rows)
+        self._drafting = any(row.phase == "draft" for row in rows)
+        self._prompt_logits = self.logits if any(row.thinks_from_prompt for row in rows) else None
+        self.tape = Tape(SoftEmbedder(runner.model), runner.scratch_bytes // 2) if self._drafting else None
+        for layer in self.cache.stateful if self._drafting else ():
+            layer.mark_prompt(self._erase)
+
+    def record(self, tokens: Tensor) -> None:
+        """Note the `(slots,)` tokens that were taken from the current logits."""
+        if self.tape is not None:
+            self.tape.record(self.logits, tokens)
+
+    def feed(self, tokens: Tensor) -> None:
+        """Drop finished rows, apply what the others have decided, and feed them their `(slots,)` tokens."""
+        if self._fixed is None:
+            tokens = self._drop_finished(tokens)
+            self._free_unseen_columns()
+        running = [(slot, row) for slot, row in enumerate(self.rows) if not row.done]
+        rejected = [slot for slot, row in running if row.just_rejected]
+        self.mask = torch.cat([self.mask, self.mask.new_ones(len(self.rows), 1)], 1)
+        self._show_or_hide(running, rejected)
+        self._prepare_replays(running)
+
+        if self._fixed is None:
+            indices = [row.index for row in self.rows]
+            logits = self.runner.forward(indices, self.cache, self.mask, self.positions, input_ids=tokens[:, None])
+        else:
+            logits = self._fixed(tokens[:, None], self.mask, self.positions)
+        self.logits = logits[:, -1].to(self.mask.device, torch.float32)
+        self.positions = self.positions + 1
+        self.steps += 1
+
+        for slot, row in enumerate(self.rows if self._fixed else ()):
+            if row.done:
+                self.positions[..., slot, :] = 0  # an idle row must not run past the model's positions
+        for slot in rejected:
+            self._restart(slot)
+        if self._drafting and not any(row.phase == "draft" for _, row in running):
+            self._drafting, self._prompt_logits = False, None
+            for layer in self.cache.stateful:
+                layer.release_prompt()
+
+    def _show_or_hide(self, running: list[tuple[int, Row]], rejected: list[int]) -> None:
+        raw_start = self.mask.shape[1] - 1 - self.steps
+        for slot in rejected:
+            self.mask[slot, raw_start:] = False
+            for layer in self.cache.stateful:
+                layer.hide(slot)
+        for slot, row in running:
+            if row.visible != self._showing[slot]:
+                # The ending token is never shown again.
+                self.mask[slot, raw_start : raw_start + row.draft_steps - 1] = self._showing[slot] = row.visible
+
+    def _prepare_replays(self, running: list[tuple[int, Row]]) -> None:
+        anchors = {slot: row.anchor for slot, row in running if row.anchor is not None}
+        oldest = min(anchors.values(), default=self.steps + 1)
+        self.cache.lookback.columns = self.steps + 1 - oldest
+        if self.cache.recurrent and (starting := [slot for slot, anchor in anchors.items() if anchor == self.steps]):
+            slots = torch.tensor(starting).to(self.mask.device, non_blocking=True)
+            for layer in self.cache.stateful:
+                layer.checkpoint(slots)
+        if self.tape is not None and any(row.scores_ahead for _, row in running):
+            self.tape.forget(oldest)
+        else:
+            self.tape = None
+
+    def _restart(self, slot: int) -> None:
+        """A rejected draft's ending token has been fed. Go on from the prompt."""
+        row = self.rows[slot]
+        for layer in self.cache.stateful:
+            if self._erase:
+                layer.erase(slot, self.steps)
+            else:
+                layer.hide(slot)
+        if self._erase:
+            # The prompt moves to the last columns, and what was the draft becomes left padding.
+            self.mask[slot] = self.mask[slot].roll(self.steps)
+            self.positions[..., slot, :] -= self.steps
+            self._first_columns[slot] += self.steps
+        if self._prompt_logits is not None and row.thinks_from_prompt:
+            self.logits[slot] = self._prompt_logits[row.index]
+
+    def _drop_finished(self, tokens: Tensor) -> Tensor:
+        running = [slot for slot, row in enumerate(self.rows) if not row.done]
+        if len(running) == len(self.rows):
+            return tokens
+        # The last rows fill the gaps, so that the others' keys and values stay where they are.
+        spare = (slot for slot in running if slot >= len(running))
+        slots = [next(spare) if row.done else slot for slot, row in enumerate(self.rows[: len(running)])]
+        for layer in self.cache.stateful:
+            layer.select(slots)
+        if self.tape is not None:
+            self.tape.select(slots)
+        self.rows = [self.rows[slot] for slot in slots]
+        self._first_columns = [self._first_columns[slot] for slot in slots]
+        self._showing = [self._showing[slot] for slot in slots]
+        self.mask, self.positions = self.mask[slots], self.positions[..., slots, :]
+        return tokens[slots]
+
+    def _free_unseen_columns(self) -> None:
+        if count := min(self._first_columns):
+            for layer in self.cache.stateful:
+                layer.trim(count)
+            self.mask = self.mask[:, count:]
+            self._first_columns = [first - count for first in self._first_columns]

@@ -1,0 +1,243 @@
+"""ParallelComp (arXiv 2502.14317): the other way to reach the prompts' end.
+
+Each window of a document is encoded alone, at the same positions. Those that best predict the question are joined,
+and the question is run over them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
+
+from hf_copt.core.events import WindowEvent
+from hf_copt.core.trace import Window
+from hf_copt.core.window_config import DEFAULT_KEEP_WINDOWS
+from hf_copt.engine.cache.build import DecodeCache, LayerFactory, build_cache, stock_layers
+from hf_copt.engine.cache.layers import AttentionLayer
+from hf_copt.engine.cache.store import Columns
+from hf_copt.engine.call.request import Request
+from hf_copt.engine.decoding.batch import Prefilled
+from hf_copt.engine.model.runner import Runner
+from hf_copt.engine.prefill.document import Layout
+from hf_copt.engine.prefill.eviction import OBSERVED_TOKENS, AttentionReader, most_used, take_columns
+
+# A CPU gains nothing from passes of more tokens than this.
+PASS_TOKENS = {"cpu": 1024}
+ACCELERATOR_PASS_TOKENS = 16384
+PIECE_TOKENS = 1024
+
+Past = list[list[Tensor]]  # for each layer: keys, values and perhaps a bias, each (1, heads, columns, width)
+
+
+@dataclass(frozen=True)
+class _Joined:
+    past: Past
+    next_position: int
+    logits: Tensor
+    windows: list[Window]
+
+
+def check_windows(request: Request, runner: Runner) -> None:
+    """Raise, before any work, if ParallelComp cannot serve this model or this call."""
+    model, config = request.model, request.window_config
+    layers = stock_layers(model)
+    for layer in layers:
+        if type(layer).__name__ != "DynamicLayer":
+            kind = "sliding-window" if getattr(layer, "is_sliding", False) else "recurrent or shared"
+            raise ValueError(
+                f"{type(model).__name__} has {kind} layers ({type(layer).__name__}), whose states cannot be joined. "
+                "ParallelComp needs a model with full attention in every layer."
+            )
+    if (config.capacity or config.attention_calibration) and not runner.tuned:
+        raise ValueError(
+            "`capacity` and `attention_calibration` read the attention, which this model's set-up does not allow. "
+            "Load it with attn_implementation='sdpa' and without wrapping its `forward`, or drop them."
+        )
+    for _, (_, stop) in config.attention_calibration or ():
+        if stop > len(layers):
+            raise ValueError(f"`attention_calibration` reaches layer {stop}, but must stop at {len(layers)} at most.")
+    cached = request.cache is not None and int(request.cache.get_seq_length()) > 0
+    # Text-only calls of vision models carry empty encoder outputs and token types.
+    extra = {name for name, value in request.model_inputs.items() if not _is_blank(value)}
+    extra -= {"position_ids", "logits_to_keep", "use_cache"}
+    if cached or request.mask.shape != request.ids.shape or extra:
+        what = f"`{min(extra)}`" if extra else "A cache that already holds tokens"
+        raise ValueError(f"{what} cannot be combined with a document's windows. Pass the whole prompt as `input_ids`.")
+
+
+def _is_blank(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(item is None for item in value.values())
+    return isinstance(value, Tensor) and not bool(value.any())
+
+
+def prefill_windows(
+    request: Request, runner: Runner, layouts: list[Layout], make_layer: LayerFactory
+) -> tuple[Prefilled, list[list[Window]]]:
+    """The state after each row's question, left-padded into one cache, and each row's windows."""
+    joined: list[_Joined] = []
+    for row, layout in enumerate(layouts):
+        repeated = row > 0 and layout == layouts[row - 1] and not runner.adapter_names
+        joined.append(joined[-1] if repeated else _Encoder(request, runner, row, layout).join())
+    device = request.ids.device
+    lengths = torch.tensor([item.past[0][0].shape[2] for item in joined], device=device)
+    width = int(lengths.max())
+    cache = build_cache(request.model, make_layer)
+    for index, layer in enumerate(cache.attention):
+        parts = zip(*(item.past[index] for item in joined), strict=True)
+        keys, values, *bias = (torch.cat([pad(t, (0, 0, width - t.shape[2], 0)) for t in part]) for part in parts)
+        layer.load([keys, values], width)
+        if bias:
+            layer.add_bias(bias[0][..., 0])
+            runner.context.biased = cache
+        for item in joined:
+            item.past[index] = []
+    mask = torch.arange(width, device=device) >= width - lengths[:, None]
+    positions = torch.tensor([[item.next_position] for item in joined], device=device)
+    logits = torch.cat([item.logits for item in joined]).to(device, torch.float32)
+    return Prefilled(cache, mask, positions, logits), [item.windows for item in joined]
+
+
+def _past(cache: DecodeCache) -> Past:
+    return [[store.read(0) for store in layer.stores] for layer in cache.attention]
+
+
+class _Encoder:
+    """One row's windows."""
+
+    def __init__(self, request: Request, runner: Runner, row: int, layout: Layout) -> None:
+        self._request, self._runner, self._row, self._layout = request, runner, row, layout
+        self._config, self._device = request.window_config, request.ids.device
+        self._prefix: list[Past] = []  # the parts before every window: one, or none
+        if layout.prefix:
+            cache, _ = self._run([layout.prefix], [], 0, 1, None)
+            self._prefix = [_past(cache)]
+
+    def join(self) -> _Joined:
+        layout, config = self._layout, self._config
+        losses, kept = self._rank()
+        windows = [Window(layout.span(index), loss, index in kept) for index, loss in enumerate(losses)]
+        self._report(len(windows), windows)
+        longest = max(layout.chunks[index][1] - layout.chunks[index][0] for index in kept)
+        count, position = len(kept), len(layout.prefix) + longest
+        parts = [*self._prefix, *(kept.pop(index) for index in sorted(kept))]
+
+        staged = config.capacity is not None and config.eviction == "stage"
+        reader = AttentionReader(staged, config.attention_calibration or ())
+        cache, logits = self._run(
+            [layout.question],
+            parts,
+            position,
+            1,
+            reader if staged or config.attention_calibration else None,
+            whole=True,
+        )
+        past = _past(cache)
+        for layer, flagged in reader.flagged.items():
+            past[layer].append(torch.where(flagged, -torch.inf, 0.0).to(past[layer][0].dtype)[..., None])
+        if staged:
+            past = [self._thin_stage(tensors, reader.usage[i], count) for i, tensors in enumerate(past)]
+        return _Joined(past, position + len(layout.question), logits[:, -1], windows)
+
+    def _rank(self) -> tuple[list[float], dict[int, Past]]:
+        """Every window's loss, and the keys and values of the best. No more than those are ever held."""
+        layout, config = self._layout, self._config
+        ranked = layout.question[-(config.rank_tokens or len(layout.question)) :]
+        targets = torch.tensor(ranked, device=self._device)
+        evict = config.capacity is not None and config.eviction != "stage"
+        losses: list[float] = []
+        kept: dict[int, Past] = {}
+        self._report(0)
+        for chunks in self._passes():
+            reader = AttentionReader(observe=True) if evict else None
+            ids = [layout.document[start:stop] + layout.question for start, stop in chunks]
+            cache, logits = self._run(ids, self._prefix, len(layout.prefix), len(ranked) + 1, reader)
+            for slot, (start, stop) in enumerate(chunks):
+                loss = float(cross_entropy(logits[slot, -len(ranked) - 1 : -1].float(), targets.to(logits.device)))
+                if math.isnan(loss):
+                    raise ValueError("A window's loss is not a number. Load the model in bfloat16 or float32.")
+                losses.append(loss)
+                if len(kept) == (config.keep_windows or DEFAULT_KEEP_WINDOWS):
+                    worst = max(kept, key=lambda index: (losses[index], index))
+                    if loss >= losses[worst]:
+                        continue
+                    del kept[worst]
+                kept[len(losses) - 1] = self._chunk(cache, slot, stop - start, reader)
+            del cache, logits
+            if len(losses) < len(layout.chunks):
+                self._report(len(losses))
+        return losses, kept
+
+    def _report(self, done: int, windows: Sequence[Window] = ()) -> None:
+        if self._request.on_event:
+            self._request.on_event(WindowEvent(self._row, done, len(self._layout.chunks), tuple(windows)))
+
+    def _passes(self) -> Iterator[list[tuple[int, int]]]:
+        """Chunks of equal length, a bounded number at a time."""
+        tokens = PASS_TOKENS.get(self._request.model.device.type, ACCELERATOR_PASS_TOKENS)
+        around = len(self._layout.prefix) + len(self._layout.question)
+        for length, group in groupby(self._layout.chunks, key=lambda chunk: chunk[1] - chunk[0]):
+            chunks, size = list(group), self._config.window_batch_size or max(1, tokens // (length + around))
+            yield from (chunks[first : first + size] for first in range(0, len(chunks), size))
+
+    def _chunk(self, cache: DecodeCache, slot: int, length: int, reader: AttentionReader | None) -> Past:
+        first, row, capacity = len(self._layout.prefix), slice(slot, slot + 1), self._config.capacity
+        past = []
+        for index, layer in enumerate(cache.attention):
+            tensors = [store.read(first, first + length, row) for store in layer.stores]
+            if reader is not None and capacity is not None and length > capacity:
+                best = most_used(reader.usage[index][row, :, first : first + length], tensors[0].shape[1], capacity)
+                past.append([take_columns(tensor, best) for tensor in tensors])
+            else:
+                past.append([tensor.clone() for tensor in tensors])
+        return past
+
+    def _thin_stage(self, tensors: list[Tensor], usage: Tensor, windows: int) -> list[Tensor]:
+        """Keep the prefix, and `capacity` slots for each window, the last tokens among them."""
+        heads, length = tensors[0].shape[1:3]
+        first, stop = len(self._layout.prefix), length - OBSERVED_TOKENS
+        count = max(0, (self._config.capacity or 0) * windows - OBSERVED_TOKENS)
+        if stop - first <= count:
+            return tensors
+        slots = torch.arange(length, device=usage.device).expand(1, heads, -1)
+        best = first + most_used(usage[:, :, first:stop], heads, count)
+        columns = torch.cat([slots[..., :first], best, slots[..., stop:]], -1)
+        return [take_columns(tensor, columns) for tensor in tensors]
+
+    def _run(
+        self,
+        ids: list[list[int]],
+        parts: Sequence[Past],
+        position: int,
+        keep: int,
+        reader: AttentionReader | None,
+        whole: bool = False,
+    ) -> tuple[DecodeCache, Tensor]:
+        """Run `ids` from `position` after the joined `parts`. Returns the cache, and the last `keep` logits."""
+        runner, rows, length = self._runner, len(ids), len(ids[0])
+        cached = sum(part[0][0].shape[2] for part in parts)
+        cache = build_cache(runner.model, partial(AttentionLayer, make_store=partial(Columns, cached + length)))
+        for part in parts:
+            for layer, (keys, values) in zip(cache.attention, part, strict=True):
+                layer.update(keys.expand(rows, -1, -1, -1), values.expand(rows, -1, -1, -1))
+        mask = torch.ones(rows, cached + length, dtype=torch.bool, device=self._device)
+        positions = torch.arange(position, position + length, device=self._device).expand(rows, -1)
+        inputs: dict[str, Any] = {"logits_to_keep": keep} if "logits_to_keep" in self._request.model_inputs else {}
+        tokens = torch.tensor(ids, device=self._device)
+        # A long window goes in pieces, so that its mask grows with its length and not with the square of it.
+        piece = length if whole else max(PIECE_TOKENS, keep)
+        for stop in reversed(range(length, 0, -piece)):
+            taken = slice(max(0, stop - piece), stop)
+            runner.context.tap = reader if stop == length else None
+            seen = mask[:, : cached + stop]
+            logits = runner.forward(
+                [self._row] * rows, cache, seen, positions[:, taken], input_ids=tokens[:, taken], **inputs
+            )
+        runner.context.tap = None
+        return cache, logits

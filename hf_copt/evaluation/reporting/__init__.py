@@ -1,0 +1,1 @@
+"""Turn stored replies into figures, tables and plots."""

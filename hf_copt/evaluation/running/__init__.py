@@ -1,0 +1,1 @@
+"""Generate a run's replies, and store them."""

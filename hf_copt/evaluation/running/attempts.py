@@ -1,0 +1,147 @@
+"""Generate and grade, for one batch, the few replies from which every method's result can be put together."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from hf_copt.core.config import resolve_config
+from hf_copt.core.trace import CoptTrace
+from hf_copt.evaluation.graders.grader import Grader
+from hf_copt.evaluation.problems.table import Problem
+from hf_copt.evaluation.running.settings import Settings, Threshold
+from hf_copt.evaluation.running.timing import RowClock
+from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, Speaker
+
+# A draft of one token that is rejected and removed leaves stock thinking from the open marker.
+ALWAYS_THINK = {"show_draft": "never", "draft_max_new_tokens": 1, "tau_a": -math.inf}
+NEVER_THINK = {"tau_a": math.inf, "draft_max_new_tokens": 0}
+# Two greedy drafts always agree, so in a greedy run the second is sampled.
+SECOND_DRAFT_SAMPLING = {"do_sample": True, "temperature": 0.7}
+
+
+def copt_key(tau_r: Threshold | None) -> str:
+    return "copt" if tau_r is None else f"copt tau_r={tau_r}"
+
+
+def budget_key(budget: int) -> str:
+    return f"budget {budget}"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One generated row, with its share of the batch's time."""
+
+    trace: CoptTrace
+    draft_seconds: float
+    seconds: float
+    tokens: int
+
+    @property
+    def draft_finished(self) -> bool:
+        """Whether the draft has text and came to its own end, so that a gate has something to judge."""
+        return self.trace.kappa_a is not None or self.trace.verdict == "too_short"
+
+
+class Batch:
+    """The calls of `generate` for some problems. Each starts from the same seed."""
+
+    def __init__(self, problems: Sequence[Problem], speaker: Speaker, grader: Grader, settings: Settings) -> None:
+        self._problems, self._speaker, self._grader, self._settings = problems, speaker, grader, settings
+        stored = speaker.model.generation_config
+        self._sampled = bool(settings.generation.get("do_sample", stored.do_sample))
+        self._config = resolve_config(getattr(stored, "copt_config", None), settings.copt)
+
+    def results(self) -> list[dict[str, Any]]:
+        """One row of results.jsonl for each problem."""
+        settings = self._settings
+        replies = {copt_key(tau_r): self._generate({"tau_a": -math.inf, "tau_r": tau_r}) for tau_r in settings.tau_r}
+        first = replies[copt_key(settings.tau_r[0])]
+        always = replies["always"] = self._think({})
+        for budget in settings.thinking_budgets:
+            over = self._needed(row for row in always if always[row].trace.thinking_tokens >= budget)
+            replies[budget_key(budget)] = always | self._think({"max_thinking_tokens": budget}, over)
+        if "never" in settings.methods:
+            unfinished = self._needed(row for row in first if not first[row].draft_finished)
+            replies["never"] = self._generate(NEVER_THINK, unfinished)
+        if "agreement" in settings.methods:
+            replies["second draft"] = self._second_drafts([row for row in first if first[row].draft_finished])
+        return [
+            self._result(problem, {key: rows[row] for key, rows in replies.items() if row in rows})
+            for row, problem in enumerate(self._problems)
+        ]
+
+    def _needed(self, differing: Iterable[int]) -> list[int]:
+        """The rows to generate again. Sampling only the long ones again would favour short replies."""
+        return list(range(len(self._problems)) if self._sampled else differing)
+
+    def _generate(
+        self, options: Mapping[str, Any], rows: Sequence[int] | None = None, draw: int = 0
+    ) -> dict[int, Reply]:
+        if not (rows := range(len(self._problems)) if rows is None else rows):
+            return {}
+        inputs = self._speaker.inputs([self._problems[row].messages for row in rows])
+        given = {name: value for name, value in options.items() if value is not None}
+        torch.manual_seed(hash((self._settings.seed, self._problems[0].index, draw)) % 2**32)
+        clock = RowClock(len(rows))
+        traces = self._speaker.traces(inputs, **self._settings.generation | self._settings.copt | given, on_event=clock)
+        if any(trace.verdict == "no_draft" for trace in traces):
+            raise ValueError(
+                "the chat template closes thinking, so CopT cannot run. Switch it on with --template-arg, such as "
+                "--template-arg thinking=true."
+            )
+        return {
+            row: Reply(trace, *seconds, trace.total_tokens)
+            for row, trace, seconds in zip(rows, traces, clock.seconds(), strict=True)
+        }
+
+    def _think(self, options: Mapping[str, Any], rows: Sequence[int] | None = None) -> dict[int, Reply]:
+        replies = self._generate({**ALWAYS_THINK, **options}, rows)
+        if any(reply.trace.accepted and reply.trace.verdict == "budget" for reply in replies.values()):
+            raise ValueError("the budget leaves no room to think. Raise --max-new-tokens.")
+        return {
+            row: reply if reply.trace.accepted else replace(reply, tokens=reply.tokens - reply.trace.draft_steps)
+            for row, reply in replies.items()
+        }
+
+    def _second_drafts(self, rows: Sequence[int]) -> dict[int, Reply]:
+        budget = self._settings.generation.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS)
+        # The cap becomes the budget, so that a draft that reaches it ends there and is not thought about.
+        cut = {"ensure_answer": False, "max_new_tokens": min(budget, self._config.draft_max_new_tokens or budget)}
+        return self._generate(NEVER_THINK | cut | ({} if self._sampled else SECOND_DRAFT_SAMPLING), rows, draw=1)
+
+    def _result(self, problem: Problem, replies: Mapping[str, Reply]) -> dict[str, Any]:
+        grader, standard = self._grader, replies["always"].trace.answer
+        grades = {} if problem.answer is not None else {standard: True}
+
+        def attempt(text: str, tokens: int, seconds: float, completed: bool) -> dict[str, Any]:
+            if text not in grades:
+                grades[text] = (
+                    grader.agree(text, standard, problem.choices)
+                    if problem.answer is None
+                    else grader.correct(text, problem.answer, problem.choices)
+                )
+            return {"text": text, "correct": grades[text], "tokens": tokens, "seconds": seconds, "completed": completed}
+
+        attempts = {
+            key: attempt(reply.trace.answer, reply.tokens, reply.seconds, reply.trace.completed)
+            | {"trace": reply.trace.to_dict()}
+            for key, reply in replies.items()
+        }
+        first, second = replies[copt_key(self._settings.tau_r[0])], replies.get("second draft")
+        trace = first.trace
+        draft = attempt(trace.draft, trace.draft_steps, first.draft_seconds, first.draft_finished)
+        agrees = second and second.trace.completed and grader.agree(second.trace.answer, trace.draft, problem.choices)
+        return {
+            "index": problem.index,
+            "messages": problem.messages,
+            "answer": problem.answer,
+            "kappa_a": trace.kappa_a,
+            "draft_logprob": trace.draft_logprob,
+            "verdict": trace.verdict,
+            "always_accepted": trace.accepted,
+            "drafts_agree": bool(agrees) if "agreement" in self._settings.methods else None,
+            "attempts": {"draft": draft, **attempts},
+        }

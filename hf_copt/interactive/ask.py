@@ -1,0 +1,108 @@
+"""`ask` and `chat`: put questions to a model, and watch CopT answer them."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TextIO
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from hf_copt.core.config import CoptConfig, resolve_config
+from hf_copt.core.events import Event
+from hf_copt.core.formats.families import FORMATS
+from hf_copt.core.formats.format import ThinkingFormat
+from hf_copt.core.trace import CoptTrace
+from hf_copt.interactive.document import DocumentTrace, Reading, check_document, document_options, with_document
+from hf_copt.interactive.live import LiveView
+from hf_copt.prompting import Chat, ModelSource, Speaker, split_options
+
+
+def ask(question: str, model: ModelSource, **options: Any) -> CoptTrace:
+    """Answer one question with CopT, and return its trace. The options are those of `chat`."""
+    _check(question)
+    return next(chat([question], model, **options))
+
+
+def chat(
+    questions: Iterable[str],
+    model: ModelSource,
+    *,
+    show: bool | TextIO = False,
+    system: str | None = None,
+    document: str | None = None,
+    seed: int | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    template_args: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    trust_remote_code: bool = False,
+    **generate_kwargs: Any,
+) -> Iterator[CoptTrace]:
+    """Hold a conversation: yield a trace for each question, and take the next only after that.
+
+    Later turns see the earlier questions and answers, but no draft and no thinking.
+
+    Args:
+        model: A Hub name, a folder or a loaded model. `device`, `dtype` and `trust_remote_code` say how to load it.
+        show: Write each reply as it is generated: to standard output if true, or to this stream.
+        system: A system message.
+        document: A text, of any length, that goes before the first question and is read in windows. Each trace then
+            has the `passages` that were kept.
+        seed: Seeds torch, once.
+        template_args: Arguments for the chat template, over `enable_thinking=True`.
+        generate_kwargs: CopT's options and any other argument of `generate`. `temperature=0` is greedy.
+    """
+    if isinstance(questions, str):
+        raise TypeError("`questions` is one string. Pass a list of questions, or call `ask`.")
+    config, others = split_options(generate_kwargs)
+    check_document(document, others)
+    speaker = Speaker.open(model, tokenizer, template_args, device, dtype, trust_remote_code)
+    if document is not None:
+        others |= document_options(speaker, document, others)
+    stream = sys.stdout if show is True else show or None
+    if seed is not None:
+        torch.manual_seed(seed)
+
+    def turns() -> Iterator[CoptTrace]:
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        for turn, question in enumerate(questions):
+            _check(question)
+            content = with_document(document, question) if document and not turn else question
+            messages.append({"role": "user", "content": content})
+            trace = _reply(speaker, messages, config, others, stream)
+            messages.append({"role": "assistant", "content": trace.answer})
+            yield trace
+
+    return turns()
+
+
+def _check(question: str) -> None:
+    if not isinstance(question, str) or not question.strip():
+        raise ValueError(f"The question is {question!r}. Give some text.")
+
+
+def _reply(
+    speaker: Speaker, messages: Chat, config: CoptConfig, others: Mapping[str, Any], stream: TextIO | None
+) -> CoptTrace:
+    inputs = speaker.inputs([messages])
+    reading = Reading(speaker, inputs["input_ids"][0].tolist(), stream)
+    listeners: list[Callable[[Event], object]] = [reading]
+    if stream is not None:
+        used = resolve_config(getattr(speaker.model.generation_config, "copt_config", None), config)
+        listeners.append(LiveView(stream, speaker.tokenizer, used.tau_a, _close_markers(used)))
+    if "on_event" in others:
+        listeners.append(others["on_event"])
+
+    def on_event(event: Event) -> None:
+        for listener in listeners:
+            listener(event)
+
+    trace = speaker.traces(inputs, **config.to_dict(), **{**others, "on_event": on_event})[0]
+    return DocumentTrace(**vars(trace), passages=reading.passages) if "document" in others else trace
+
+
+def _close_markers(config: CoptConfig) -> list[str]:
+    if config.restart_end_think_text is not None:
+        return [config.restart_end_think_text]
+    own = config.thinking_format
+    return [entry.close_marker for entry in ([own] if isinstance(own, ThinkingFormat) else FORMATS.values())]

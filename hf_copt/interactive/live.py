@@ -1,0 +1,143 @@
+"""Show one row of CopT as it is generated."""
+
+from collections.abc import Collection
+from typing import TextIO
+
+from transformers import PreTrainedTokenizerBase
+
+from hf_copt.common.terminal import printable, takes_colour
+from hf_copt.core.events import Event, TokenEvent, TraceEvent, VerdictEvent
+from hf_copt.core.formats.vocabulary import PARTIAL_CHARACTER
+from hf_copt.core.trace import CoptTrace
+
+BOLD, DIM, GREEN, YELLOW, CYAN = "1", "2", "32", "33", "36"
+SEEN_OPEN, SEEN_CLOSE = "[[", "]]"
+REASONS = {
+    "too_short": "one token has no score",
+    "cap": "it reached --draft-max-new-tokens",
+    "blank": "it is blank",
+    "loop": "it repeats itself",
+    "budget": "--max-new-tokens leaves no room to think",
+    "interrupted": "it was interrupted",
+}
+
+
+class TextStream:
+    """Turn tokens into text one at a time, holding back a character until all its bytes are there."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+        self._ids: list[int] = []
+        self._context = 0
+
+    def add(self, token_id: int) -> str:
+        self._ids.append(token_id)
+        # The previous piece stays as context, since some tokenizers drop the space that starts a text.
+        before, after = (
+            str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+            for ids in (self._ids[: self._context], self._ids)
+        )
+        if after.endswith(PARTIAL_CHARACTER) and len(self._ids) - self._context < 8:
+            return ""
+        self._ids = self._ids[self._context :]
+        self._context = len(self._ids)
+        return after[len(before) :]
+
+
+class LiveView:
+    """An `on_event=` callback that writes the draft, the verdict, the thinking, the answer and the cost.
+
+    Args:
+        tau_a: The threshold to print beside the score.
+        close_markers: Texts that may end thinking. Only a marker's last token is flagged as one, so text that could
+            be the start of a marker is held back.
+    """
+
+    def __init__(
+        self, stream: TextIO, tokenizer: PreTrainedTokenizerBase, tau_a: float, close_markers: Collection[str]
+    ) -> None:
+        self._stream, self._tokenizer, self._tau_a = stream, tokenizer, tau_a
+        self._colour = takes_colour(stream)
+        markers = [marker.strip() for marker in close_markers]
+        self._marker_starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
+        self._text = TextStream(tokenizer)
+        self._phase: str | None = None
+        self._held: list[tuple[str, bool]] = []
+        self._started = self._seen = self._answered = False
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, TokenEvent):
+            self._token(event)
+        elif isinstance(event, VerdictEvent):
+            self._verdict(event)
+        elif isinstance(event, TraceEvent):
+            self._finish(event.trace)
+
+    def _token(self, event: TokenEvent) -> None:
+        if event.marker:
+            return
+        if event.phase != self._phase:
+            self._begin(event.phase)
+        self._held.append((self._text.add(event.token_id), event.visible and event.phase == "thinking"))
+        # Whitespace waits too, so that a section is stripped as the trace's text is.
+        while self._held:
+            waiting = "".join(text for text, _ in self._held).lstrip()
+            if not waiting or (event.phase == "thinking" and waiting in self._marker_starts):
+                break
+            self._show(*self._held.pop(0))
+
+    def _show(self, text: str, seen: bool) -> None:
+        if not (text := text if self._started else text.lstrip()):
+            return
+        if seen != self._seen and not self._colour:
+            self._write(SEEN_OPEN if seen else SEEN_CLOSE)
+        self._started, self._seen = True, seen
+        self._write(text, (CYAN if seen else DIM) if self._phase == "thinking" else None)
+
+    def _begin(self, phase: str) -> None:
+        self._end()
+        self._phase, self._text = phase, TextStream(self._tokenizer)
+        self._answered |= phase == "answer"
+        self._write(phase.capitalize(), BOLD)
+        if phase == "thinking":
+            mark = "cyan" if self._colour else f"{SEEN_OPEN}bracketed{SEEN_CLOSE}"
+            self._write(f" ({mark} where the model could see its draft)", DIM)
+        self._write("\n")
+
+    def _end(self) -> None:
+        if self._phase is not None:
+            self._write(f"{SEEN_CLOSE if self._seen and not self._colour else ''}\n\n")
+        self._phase, self._held, self._started, self._seen = None, [], False, False
+
+    def _verdict(self, event: VerdictEvent) -> None:
+        self._end()
+        score = "none" if event.kappa_a is None else f"{event.kappa_a:.4g}"
+        reason = REASONS.get(event.verdict) or f"the score is {'at most' if event.accepted else 'above'} tau_a"
+        self._write("Score", BOLD)
+        self._write(f"    kappa_a = {score} (tau_a = {self._tau_a:g})\n")
+        self._write("Verdict", BOLD)
+        self._write(*(("  accepted", GREEN) if event.accepted else ("  rejected", YELLOW)))
+        self._write(f": {reason}\n\n")
+
+    def _finish(self, trace: CoptTrace) -> None:
+        if not self._answered:
+            self._begin("answer")
+            self._write(trace.answer)
+        self._end()
+        parts = {"draft": trace.draft_tokens, "thinking": trace.thinking_tokens, "answer": trace.answer_tokens}
+        if trace.accepted:
+            parts = {"draft": trace.draft_tokens}
+        parts["markers"] = trace.total_tokens - sum(parts.values())
+        self._write("Tokens", BOLD)
+        self._write(f"   {trace.total_tokens} ({', '.join(f'{name} {count}' for name, count in parts.items())})\n")
+        if trace.verdict == "no_draft":
+            self._write("The template has closed thinking, so CopT did not run. See --template-arg.\n", YELLOW)
+        if not trace.completed:
+            remedy = " Raise --max-new-tokens." if trace.finish_reason == "token_limit" else ""
+            self._write(f"The answer was cut short ({trace.finish_reason}).{remedy}\n", YELLOW)
+
+    def _write(self, text: str, style: str | None = None) -> None:
+        # Each piece resets its own style, so that Ctrl-C leaves the terminal as it was.
+        text = printable(text)
+        self._stream.write(f"\x1b[{style}m{text}\x1b[0m" if style and self._colour else text)
+        self._stream.flush()

@@ -1,0 +1,90 @@
+"""The phases of a row, driven by random tokens and budgets, with no model."""
+
+import random
+
+import pytest
+from scripted import CHATML, HARMONY, HARMONY_PROMPT, TOKENS, byte_tokenizer
+
+from hf_copt import CoptConfig
+from hf_copt.core.formats.families import FORMATS
+from hf_copt.core.formats.markers import encode_markers
+from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.rows.row import Row
+from hf_copt.core.rows.rules import Rules
+
+SETUPS = {
+    "qwen3": (CHATML, TOKENS),
+    "qwen3_5": (CHATML + "<think>\n", TOKENS),
+    "olmo3": (CHATML + "<think>", ()),
+    "gpt_oss": (HARMONY_PROMPT, HARMONY),
+    "plain": (CHATML, ()),
+}
+
+
+def drive(row, rng, words):
+    """Drafts are written in "d" and the rest in "t", so that a leak shows."""
+    vocabulary, queue = row.rules.vocabulary, []
+    for _ in range(1000):
+        if row.done:
+            return
+        if not queue:
+            queue = vocabulary.encode(
+                rng.choice(words) if rng.random() < 0.15 else "D" if row.phase == "draft" else "T"
+            )
+        token = queue.pop(0)
+        if row.phase != "draft" and vocabulary.piece(token) == "D":
+            continue
+        if not row.vetoes(token):
+            row.advance(token)
+            if row.due:
+                assert 0 <= row.due.start <= row.due.start + row.due.count < len(row.raw)
+                assert row.due.count or row.phase == "draft"
+                assert row.due.start == row.anchor
+                row.resolve(rng.random(), -1.0)
+    raise AssertionError("The row never ended.")
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_the_returned_tokens_fit_the_budget_and_are_a_well_formed_turn(name):
+    (prompt, tokens), fmt = SETUPS[name], FORMATS[name]
+    vocabulary = Vocabulary(byte_tokenizer(tokens))
+    markers, end = encode_markers(fmt, vocabulary, prompt, 300), vocabulary.tokenizer.eos_token_id
+    words = [fmt.open_marker, fmt.close_marker, "<|im_end|>", "<|im_end|>", " ", "\n\n", "#", *fmt.tool_call_openers]
+    seen = set()
+    for seed in range(400):
+        rng = random.Random(seed)
+        config = CoptConfig(
+            tau_a=rng.choice([0.2, 0.5]),
+            draft_max_new_tokens=rng.choice([0, 1, 5, 30]),
+            max_thinking_tokens=rng.choice([None, None, 0, 7]),
+            min_answer_tokens=rng.choice([None, 1, 9]),
+            ensure_answer=rng.random() < 0.8,
+            task_type=rng.choice(["default"] * 3 + ["math"]),
+            show_draft=rng.choice(["adaptive", "never"]),
+        )
+        budget = rng.choice([1, 2, 5, 20, 40, 70, 120])
+        options = {"stop_strings": rng.choice([(), ("#",)]), "constrained": rng.random() < 0.2}
+        rules = Rules(config=config, vocabulary=vocabulary, max_new_tokens=budget, end_ids=[end], **options)
+        row = Row(0, rules, markers, positions_left=10_000)
+        drive(row, rng, words)
+
+        trace, text = row.trace(), vocabulary.decode(row.transcript.ids)
+        seen |= {trace.verdict, trace.finish_reason, trace.thinking_end}
+        assert len(row.transcript.ids) <= budget, seed
+        assert trace.accepted or "D" not in text, seed
+        assert trace.answer in text, seed
+        assert end not in row.transcript.ids[:-1], seed
+        assert len(trace.kappa_r) == len(trace.visible), seed
+        if not (config.ensure_answer and trace.completed):
+            continue
+        assert trace.answer or config.task_type == "math", seed
+        if fmt.phrases:
+            assert text == text.lstrip(), seed
+            continue
+        turn = prompt.rpartition(fmt.turn_header.strip())[2] + text
+        counts = turn.count(fmt.open_marker), turn.count(fmt.close_marker)
+        if name == "gpt_oss" and trace.accepted:
+            assert turn.startswith(fmt.skip) and counts == (0, 0), seed
+        else:
+            assert counts == (1, 1) and turn.index(fmt.open_marker) < turn.index(fmt.close_marker), seed
+    assert seen >= {"score", "cap", "budget", "eos", "stop", "token_limit", "model", "end_token", "max_thinking_tokens"}

@@ -1,0 +1,58 @@
+import pytest
+import torch
+from torch import nn
+from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+
+from hf_copt.engine.decoding import soft_inputs as tape
+from hf_copt.engine.model import cpu_kernels as kernels
+
+
+@pytest.fixture(autouse=True)
+def as_on_any_cpu_that_needs_them(monkeypatch):
+    monkeypatch.setattr(tape, "tiling_pays", lambda: True)
+    monkeypatch.setattr(kernels, "_emulated", lambda dtype: dtype != torch.float32)
+    monkeypatch.setattr(kernels, "WIDENED_WEIGHTS", 1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 1), (4, 1), (4, 5), (1, 600), (0,)])
+@pytest.mark.parametrize(("tiling", "onednn"), [(True, True), (True, False), (False, True)])
+@torch.no_grad()
+def test_a_quickened_linear_layer_equals_its_own_forward(monkeypatch, dtype, bias, shape, tiling, onednn):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(kernels, "tiling_pays", lambda: tiling)
+    monkeypatch.setattr(kernels, "_onednn_pays", lambda: onednn)
+    layer = nn.Linear(128, 576, bias, dtype=dtype)
+    hidden = torch.randn(*shape, 200, dtype=dtype)[..., :128]  # a slice, as fused projections give
+    stand_in = kernels.quicken(layer)
+    assert stand_in is not layer
+    assert stand_in.weight is layer.weight
+    torch.testing.assert_close(
+        stand_in(hidden), layer(hidden), atol=1e-5 if dtype == torch.float32 else 1e-2, rtol=1e-2
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_only_norms_with_llamas_formula_are_quickened(dtype):
+    norm, other, hidden = Qwen3RMSNorm(64).to(dtype), Gemma3RMSNorm(64), 300 * torch.randn(2, 3, 64).to(dtype)
+    norm.weight.normal_()
+    hidden[0, 0], hidden[0, 1] = 0, hidden[0, 1] * 1e-6  # where epsilon decides
+    assert kernels.quicken(other) is other
+    assert kernels.quicken(norm) is not norm
+    torch.testing.assert_close(kernels.quicken(norm)(hidden), norm(hidden))
+
+
+def test_a_layer_with_a_hook_is_left_alone():
+    layer = nn.Linear(128, 576)
+    layer.register_forward_hook(lambda *_: None)
+    assert kernels.quicken(layer) is layer
+
+
+def test_the_soft_embedding_product_covers_an_odd_vocabulary():
+    probabilities, table = torch.rand(3, 101), torch.randn(101, 8)
+    torch.testing.assert_close(tape._mix(probabilities, table), probabilities @ table)

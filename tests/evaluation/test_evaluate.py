@@ -1,0 +1,220 @@
+"""`evaluate` on the test-bed models."""
+
+import csv
+import json
+import math
+import os
+import shlex
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from testbed import MODELS, encode, load, run, sums
+
+import hf_copt
+from hf_copt.cli.main import main
+from hf_copt.evaluation.reporting.outcomes import Table
+from hf_copt.evaluation.running.store import RunFolder
+from hf_copt.prompting import Speaker
+
+ROWS = [{"question": question, "answer": total} for question, total in sums(8, seed=3)]
+QUESTIONS = [row["question"] for row in ROWS]
+OPTIONS = {"grader": "exact", "tau_r": 0.003, "max_new_tokens": 160, "batch_size": 4, "progress": False}
+
+
+def evaluate(out, name="qwen3", rows=ROWS, **options):
+    model, tokenizer = load(name)
+    return hf_copt.evaluate(model, rows, out, tokenizer=tokenizer, **OPTIONS | options)
+
+
+def results(out):
+    """The stored rows without their times, and with scores rounded."""
+
+    def tidy(fields):
+        return {key: value for key, value in fields.items() if key != "seconds"}
+
+    lines = (out / "results.jsonl").read_text().splitlines()
+    return [json.loads(line, object_hook=tidy, parse_float=lambda text: round(float(text), 2)) for line in lines]
+
+
+def table_of(out):
+    folder = RunFolder(out)
+    return Table(folder.rows(), folder.settings())
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    out = tmp_path_factory.mktemp("run")
+    return out, evaluate(out, thinking_budgets=[12])
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The batch size of each call of `generate`. A function in `calls.before` runs first."""
+
+    class Calls(list):
+        before = None
+
+    seen, original = Calls(), Speaker.traces
+
+    def traces(self, inputs, **options):
+        seen.append(len(inputs["input_ids"]))
+        if seen.before:
+            seen.before()
+        return original(self, inputs, **options)
+
+    monkeypatch.setattr(Speaker, "traces", traces)
+    return seen
+
+
+def test_combined_results_equal_real_runs(name, tmp_path):
+    evaluate(tmp_path, name, methods=["never"], batch_size=8)
+    table = table_of(tmp_path)
+    middle = sorted(table.kappa_a)[3:5]
+    for tau_a, outcomes in ((sum(middle) / 2, table.copt(sum(middle) / 2, 0.003)), (math.inf, table.attempts["never"])):
+        traces = run(name, QUESTIONS, tau_a=tau_a).traces
+        assert list(outcomes.tokens) == [trace.total_tokens for trace in traces]
+        right = [trace.answer.endswith(f" {row['answer']}.") for row, trace in zip(ROWS, traces, strict=True)]
+        assert list(outcomes.correct) == right
+
+
+def test_always_thinking_costs_what_stock_generate_does(tmp_path):
+    evaluate(tmp_path, "qwen2", ROWS[:4], methods=[])
+    model, tokenizer = load("qwen2")
+    inputs = encode(tokenizer, QUESTIONS[:4])
+    new = model.generate(**inputs, max_new_tokens=160)[:, inputs["input_ids"].shape[1] :]
+    assert list(table_of(tmp_path).always.tokens) == (new != tokenizer.pad_token_id).sum(1).tolist()
+
+
+def test_capped_drafts_are_rejected_but_never_thinking_finishes_them(finished, tmp_path):
+    summary = evaluate(tmp_path, draft_max_new_tokens=2, tau_a="inf", batch_size=8)
+    by_method = {entry["method"]: entry for entry in summary["methods"]}
+    assert [by_method[gate]["accepted"] for gate in ("copt", "agreement", "logprob")] == [0, 0, 0]
+    assert by_method["never"]["tokens"] == finished[1]["methods"][0]["tokens"]
+
+
+def test_the_log_probability_gate_judges_drafts_of_one_token(tmp_path):
+    summary = evaluate(tmp_path, "gpt_oss", stop_strings=[" sum"], methods=["logprob"], tau_a=0.0)
+    table = table_of(tmp_path)
+    assert table.always_accepted.all()
+    assert (table.draft_logprob < 0).all()
+    assert not table.logprob_gate(0.0).accepted.any()
+    assert [entry["accepted"] for entry in summary["methods"] if entry["method"] in ("copt", "logprob")] == [1, 1]
+
+
+def test_rivals_pay_for_their_drafts_and_a_budget_holds(finished):
+    table, rows = table_of(finished[0]), results(finished[0])
+    for row, agreement, logprob in zip(rows, table.agreement_gate().tokens, table.logprob_gate(1).tokens, strict=True):
+        cost = {key: attempt["tokens"] for key, attempt in row["attempts"].items()}
+        assert agreement == cost["draft"] + cost["second draft"] + (0 if row["drafts_agree"] else cost["always"])
+        assert logprob == cost["draft"] + cost["always"]
+    assert max(row["attempts"]["budget 12"]["trace"]["thinking_tokens"] for row in rows) == 12
+
+
+def test_a_new_sweep_generates_nothing(finished, calls):
+    summary = evaluate(finished[0], thinking_budgets=[12], tau_a=[-math.inf, 0.02, math.inf])
+    accepted = [entry["accepted"] for entry in summary["methods"] if entry["method"] == "copt"]
+    assert (calls, accepted[0], accepted[2]) == ([], 0, 1)
+
+
+def test_a_killed_sampled_run_resumes_with_nothing_lost_or_doubled(tmp_path, calls):
+    options = {"rows": ROWS[:4], "methods": [], "batch_size": 2, "temperature": 1.0}
+    evaluate(tmp_path / "whole", **options)
+
+    def kill():
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+
+    calls.clear()
+    calls.before = kill
+    with pytest.raises(KeyboardInterrupt):
+        evaluate(tmp_path / "killed", **options)
+    part = tmp_path / "killed" / "results.part0.jsonl"
+    part.write_bytes(part.read_bytes()[:-20])
+    evaluate(tmp_path / "killed", **options)
+    assert results(tmp_path / "killed") == results(tmp_path / "whole")
+    assert not part.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"seed": 1}, "seed was 0 and is now 1"), ({"limit": 3}, "prompts or answers"), ({"name": "qwen2"}, "weights")],
+)
+def test_other_settings_are_refused(finished, change, message):
+    before = (finished[0] / "run.json").read_bytes()
+    with pytest.raises(ValueError, match=message):
+        evaluate(finished[0], thinking_budgets=[12], **change)
+    assert (finished[0] / "run.json").read_bytes() == before
+
+
+def test_a_folder_in_use_or_with_other_files_is_refused(tmp_path):
+    with RunFolder(tmp_path).locked(), pytest.raises(ValueError, match="Another command"):
+        evaluate(tmp_path)
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(ValueError, match=r"holds a report\.html"):
+        evaluate(tmp_path)
+
+
+def test_a_failed_start_does_not_claim_the_folder(tmp_path):
+    with pytest.raises(ValueError, match=r"row 1.* closes thinking"):
+        evaluate(tmp_path, template_args={"enable_thinking": False})
+    with pytest.raises(ValueError, match="no room to think"):
+        evaluate(tmp_path, max_new_tokens=4)
+    assert evaluate(tmp_path, limit=1)["settings"]["prompts"] == 1
+
+
+def test_out_of_memory_halves_the_batch(finished, tmp_path, calls):
+    def fit(most):
+        if calls[-1] > most:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    calls.before = lambda: fit(0)
+    with pytest.raises(MemoryError, match="row 1 does not fit"):
+        evaluate(tmp_path, methods=[], batch_size=8)
+    calls.clear()
+    calls.before = lambda: fit(4)
+    evaluate(tmp_path, methods=[], batch_size=8)
+    assert calls == [8] + [4] * 4
+    assert list(table_of(tmp_path).always.tokens) == list(table_of(finished[0]).always.tokens)
+
+
+def test_bad_data_is_refused_before_the_model_loads(tmp_path, capsys):
+    (data := tmp_path / "a.csv").write_text("question,answer\nq,1,2\n")
+    assert main(["eval", "--model", str(tmp_path / "none"), "--data", str(data), "--out", str(tmp_path / "o")]) == 2
+    assert "line 2" in capsys.readouterr().err
+    assert not (tmp_path / "o").exists()
+
+
+def test_markup_stays_text_in_every_output(tmp_path, capsys):
+    question = "=1+1 <script>alert(1)</script> \x1b[2J"
+    with (data := tmp_path / "<img src=x>\x1b[31m.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("question", "answer"), (question, "</pre><iframe>")])
+    flags = ["--model", str(MODELS / "qwen3"), "--data", str(data), "--out", str(tmp_path), "--max-new-tokens", "80"]
+    assert main(["eval", *flags, "--tau-a", "-inf", "-1e-3"]) == 0
+    assert "\x1b" not in capsys.readouterr().out
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    parser.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert "svg" in tags
+    assert not tags & {"script", "img", "iframe", "link"}
+    assert question.replace("\x1b", "\\x1b") in texts
+    assert results(tmp_path)[0]["messages"][0]["content"] == question
+
+
+def test_two_processes_give_the_results_of_one(finished, tmp_path):
+    (data := tmp_path / "sums.json").write_text(json.dumps(ROWS))
+    # This is what `accelerate launch` runs, on a port that is free.
+    launch = [
+        sys.executable,
+        *shlex.split("-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"),
+    ]
+    flags = "--grader exact --tau-r 0.003 --max-new-tokens 160 --batch-size 4 --thinking-budgets 12 --device cpu"
+    paths = ["--model", MODELS / "qwen3", "--data", data, "--out", tmp_path]
+    command = [*launch, "-m", "hf_copt", "eval", *paths, *flags.split()]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("never think") == 1
+    assert "process 1: 100%" in done.stderr
+    assert results(tmp_path) == results(finished[0])
