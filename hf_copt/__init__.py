@@ -7,6 +7,8 @@ from hf_copt.bounded import BoundedResult, generate_bounded
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import ChunkEvent, TokenEvent, TraceEvent, TraceRecorder, VerdictEvent, WindowEvent
 from hf_copt.core.formats.format import ThinkingFormat
+from hf_copt.core.gates import Draft
+from hf_copt.core.share import ThinkShare
 from hf_copt.core.trace import CoptTrace, Window
 from hf_copt.core.window_config import ParallelCompConfig
 from hf_copt.documents import document_inputs
@@ -48,9 +50,11 @@ __all__ = [
     "CoptConfig",
     "CoptOutput",
     "CoptTrace",
+    "Draft",
     "GenerationGuard",
     "Int8Cache",
     "ParallelCompConfig",
+    "ThinkShare",
     "ThinkingFormat",
     "TokenEvent",
     "TraceEvent",

@@ -66,11 +66,12 @@ def generate_bounded(
     results = []
     for row, returned in enumerate(output.sequences[:, width:].tolist()):
         # Padding can be an end token, so only the guard knows where a row ended.
-        ids = returned[: int(guard._lengths[row])] if torch.is_tensor(guard._lengths) else returned
+        length, ending = guard._ending(row)
+        ids = returned[:length]
         raw_output = tokenizer.decode(ids)
         reason: FinishReason
-        if guard._endings:
-            reason = guard._endings[row]
+        if ending:
+            reason = ending
         elif ids[-1] in end_ids:
             reason = "eos"
         elif stopped := guard.reasons[row]:

@@ -3,12 +3,16 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_copt.common.loading import load_model, load_tokenizer
 from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
+from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.rows.setup import config_for
 from hf_copt.core.trace import CoptTrace
 from hf_copt.core.validation import whole_number
 
@@ -70,35 +74,49 @@ class Speaker:
             if not model.name_or_path:
                 raise ValueError("This model was not loaded from a name or a folder. Pass its `tokenizer`.")
             tokenizer = load_tokenizer(model.name_or_path, trust_remote_code)
-        if template_args and tokenizer.chat_template is None:
+        if template_args and not Vocabulary(tokenizer).template:
             raise ValueError("This model has no chat template to take arguments. Leave out --template-arg.")
         return cls(model, tokenizer, template_args or {})
 
-    def prompt(self, chat: Chat) -> str:
-        """The text that asks for the next turn of `chat`, with thinking switched on."""
-        if self.tokenizer.chat_template is None:
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer)
+
+    def config(self, options: Mapping[str, Any], advise: bool = True) -> CoptConfig:
+        """CopT's options as `generate` would resolve them for this model. See `config_for`."""
+        stored = self.model.generation_config
+        places = [getattr(stored, "copt_config", None), {name: getattr(stored, name, None) for name in OPTION_NAMES}]
+        return config_for(self.model.name_or_path, self.vocabulary, [options], places, advise)
+
+    def prompt_ids(self, chat: Chat) -> list[int]:
+        """The tokens that ask for the next turn of `chat`, with thinking switched on."""
+        if not self.vocabulary.has_chat_format:
             if len(chat) > 1:
                 raise ValueError(
                     "This model has no chat template, so it takes one question, with no system message or earlier "
                     "turns. Use its instruct version for those."
                 )
-            return chat[0]["content"] + "\n"
-        arguments: dict[str, Any] = {"enable_thinking": True, **self.template_args}
+            return self.tokenizer.encode(chat[0]["content"] + "\n")
+        # mistral-common has its chat format in code, and takes no arguments for it.
+        arguments: dict[str, Any] = {"enable_thinking": True, **self.template_args} if self.vocabulary.template else {}
         messages = [dict(message) for message in chat]
-        return str(
-            self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **arguments)
+        ids: Any = self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False, **arguments
         )
+        return list(ids)
+
+    def prompt(self, chat: Chat) -> str:
+        return self.vocabulary.decode(self.prompt_ids(chat))
 
     def inputs(self, chats: Sequence[Chat]) -> dict[str, Any]:
         """A left-padded batch on the model's device."""
-        batch = self.tokenizer(
-            [self.prompt(chat) for chat in chats],
-            add_special_tokens=self.tokenizer.chat_template is None,
-            padding=len(chats) > 1,
-            padding_side="left",
-            return_tensors="pt",
-        )
-        return {name: batch[name].to(self.model.device) for name in ("input_ids", "attention_mask")}
+        prompts = [self.prompt_ids(chat) for chat in chats]
+        width, pad = max(map(len, prompts)), self.tokenizer.pad_token_id or 0
+        batch = {
+            "input_ids": [[pad] * (width - len(ids)) + ids for ids in prompts],
+            "attention_mask": [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts],
+        }
+        return {name: torch.tensor(rows, device=self.model.device) for name, rows in batch.items()}
 
     def traces(self, inputs: Mapping[str, Any], **options: Any) -> list[CoptTrace]:
         """Run CopT on `inputs`. Unless told otherwise it may fill `DEFAULT_MAX_NEW_TOKENS` or the model's positions."""

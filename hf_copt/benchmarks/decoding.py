@@ -14,7 +14,7 @@ from transformers import DynamicCache, LogitsProcessorList
 from hf_copt.benchmarks.measure import Measurement, measure, peak_mib, spread
 from hf_copt.benchmarks.texts import QUESTIONS, prose
 from hf_copt.engine.cache.int8 import Int8Cache
-from hf_copt.engine.model.runner import cache_keyword
+from hf_copt.engine.compat import cache_keyword
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
 WARM_UP_TOKENS = 8

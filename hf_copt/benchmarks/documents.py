@@ -12,6 +12,7 @@ from hf_copt.benchmarks.measure import Measurement, measure, peak_mib, spread
 from hf_copt.benchmarks.texts import prose
 from hf_copt.documents import document_inputs
 from hf_copt.engine.call.support import position_limit
+from hf_copt.engine.prefill.document import cut_windows
 from hf_copt.interactive.document import with_document
 
 NEEDLE = "The pass key is {key}. Remember it. {key} is the pass key."
@@ -26,6 +27,7 @@ class PassKey:
     Attributes:
         truncate_to: The truncated prompt keeps this many of the document's tokens, half from each end. By default
             as many as the kept windows hold.
+        straddle: Move each key onto the nearest place where a window ends.
     """
 
     document_tokens: int = 2048
@@ -35,6 +37,8 @@ class PassKey:
     trials: int = 8
     truncate_to: int | None = None
     baselines: bool = True
+    window_overlap: int = 0
+    straddle: bool = False
 
 
 class _FirstToken:
@@ -55,7 +59,7 @@ def compare_documents(model: Any, tokenizer: Any, test: PassKey, source: str | N
     if not tokenizer.chat_template:
         raise ValueError("The pass-key test needs a trained model with a chat template.")
     runs: dict[str, list[tuple[bool, float, Measurement]]] = {}
-    windows = {"window_size": test.window_size, "keep_windows": test.keep_windows, "capacity": test.capacity}
+    windows = {name: getattr(test, name) for name in ("window_size", "keep_windows", "capacity", "window_overlap")}
     model.generate(**tokenizer(QUESTION, return_tensors="pt").to(model.device), max_new_tokens=2)  # warm up
     for trial in range(test.trials):
         key, inputs = _trial(tokenizer, test, trial, source, model.device)
@@ -92,7 +96,21 @@ def _trial(tokenizer: Any, test: PassKey, trial: int, source: str | None, device
     key = str(random.Random(trial).randrange(10_000, 100_000))
     needle = NEEDLE.format(key=key)
     sentences = prose(tokenizer, test.document_tokens - len(tokenizer.encode(" " + needle)) - 2, trial, source)
-    sentences.insert(int(len(sentences) * (trial + 0.5) / test.trials), needle)
-    document = " ".join(sentences)
+    at = int(len(sentences) * (trial + 0.5) / test.trials)
+    before, after = " ".join(sentences[:at]), " ".join(sentences[at:])
+    if test.straddle:
+        before, after = _split_at_edge(tokenizer, test, before, needle, after)
+    document = " ".join(filter(None, (before, needle, after)))
     messages = [{"role": "user", "content": with_document(document, QUESTION)}]
     return key, document_inputs(tokenizer, messages, document, device, enable_thinking=False)
+
+
+def _split_at_edge(tokenizer: Any, test: PassKey, before: str, needle: str, after: str) -> tuple[str, str]:
+    """The same text, parted where the needle will lie half on each side of the end of the nearest window."""
+    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    filler, length, at = encode(f"{before} {after}".strip()), len(encode(" " + needle)), len(encode(before))
+    edges = [stop for _, stop in cut_windows(len(filler) + length, test.window_size, test.window_overlap)[:-1]]
+    if not edges:
+        raise ValueError("--straddle needs more than one window. Raise --document-tokens.")
+    cut = min(edges, key=lambda edge: abs(edge - at)) - length // 2
+    return tokenizer.decode(filler[:cut]).strip(), tokenizer.decode(filler[cut:]).strip()

@@ -13,7 +13,7 @@ from hf_copt.benchmarks.decoding import prompts
 from hf_copt.benchmarks.measure import measure, spread
 from hf_copt.benchmarks.texts import QUESTIONS, prose
 from hf_copt.engine.cache.int8 import Int8Cache, cache_memory_bytes
-from hf_copt.engine.model.runner import cache_keyword
+from hf_copt.engine.compat import cache_keyword
 
 PASS_TOKENS = 32
 TIMED_STEPS = 32

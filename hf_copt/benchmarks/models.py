@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from hf_copt.common.loading import choose_placement
+from hf_copt.common.loading import choose_dtype, choose_placement
 
 _SMALL = {
     "vocab_size": 8192,
@@ -55,7 +55,8 @@ def random_model(source: str, device: str, dtype: str, trust_remote_code: bool =
         config = AutoConfig.for_model(**SHAPES[source])
     else:
         config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-    device, dtype = choose_placement(device, dtype)
+    device = choose_placement(device, dtype)
+    dtype = choose_dtype(config, device, dtype, trust_remote_code)
     torch.manual_seed(0)
     with torch.device(str(torch.accelerator.current_accelerator()) if device == "auto" else device):
         model = AutoModelForCausalLM.from_config(

@@ -40,7 +40,7 @@ def bench(
         if name not in types:
             raise ValueError(f"{flag} does not apply to --mode {mode}. Drop it, or change the mode.")
         if types[name] in (int, int | None):
-            whole_number(flag, value, 0 if name == "recent_window" else 1)
+            whole_number(flag, value, 0 if name in ("recent_window", "window_overlap") else 1)
         elif name.endswith("cache"):
             one_of(flag, value, CACHES)
     loaded, tokenizer = (random_model if random_weights else load_model)(model, device, dtype, trust_remote_code)

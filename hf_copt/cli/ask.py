@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hf_copt.cli.flags import add_generation_flags, add_model_flags, given, read_text
 from hf_copt.interactive.ask import ask
-from hf_copt.interactive.document import DEFAULT_WINDOW_SIZE
+from hf_copt.interactive.document import DEFAULT_OVERLAP, DEFAULT_WINDOW_SIZE
 
 EXAMPLES = """examples:
   hf-copt ask "Tom has 5 apples and eats 2. How many are left?" --model HuggingFaceTB/SmolLM2-135M-Instruct
@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("a long document")
     group.add_argument("--document", type=Path, metavar="FILE", help="UTF-8 text that the question is about")
     group.add_argument("--window-size", type=int, metavar="N", help=f"tokens in a window ({DEFAULT_WINDOW_SIZE})")
+    group.add_argument("--window-overlap", type=int, metavar="N", help=f"tokens that windows share ({DEFAULT_OVERLAP})")
     group.add_argument("--keep-windows", type=int, metavar="N", help="how many windows to answer from (3)")
     group.add_argument("--capacity", type=int, metavar="N", help="tokens to keep of each window (all)")
     group.add_argument("--eviction", choices=("window", "stage"), help="when --capacity is applied (window)")

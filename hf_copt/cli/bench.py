@@ -26,6 +26,7 @@ _COUNTS = {
     "repeats": "decode, int8: timed runs of each method (3)",
     "document_tokens": "document: its length (2048)",
     "window_size": "document: tokens in a window (256)",
+    "window_overlap": "document: tokens that neighbouring windows share (0)",
     "keep_windows": "document: windows to keep (1)",
     "capacity": "document: tokens to keep of each window (all)",
     "trials": "document: how many documents (8)",
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"action": "store_true", "default": None}
     parser.add_argument("--greedy", **switch, help="decode: choose greedily instead of sampling")
     parser.add_argument("--score-draft", **switch, help="decode: end each draft at the cap, so that it is scored")
+    parser.add_argument("--straddle", **switch, help="document: hide each key across the end of a window")
     parser.add_argument("--cache", choices=CACHES, help="decode: CopT's cache (dynamic)")
     parser.add_argument("--stock-cache", choices=CACHES, help="decode: stock generate's cache (dynamic)")
     parser.add_argument("--baselines", action=argparse.BooleanOptionalAction, help="document: run stock generate too")

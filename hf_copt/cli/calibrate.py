@@ -11,6 +11,7 @@ EXAMPLES = """The data needs no answers: without them, the model's own thinking 
 
 examples:
   hf-copt calibrate --model Qwen/Qwen3-1.7B --data prompts.txt --max-risk 0.02 --out calibration.json
+  hf-copt calibrate --model Qwen/Qwen3-1.7B --data prompts.txt --think-share 0.3 --out calibration.json
   hf-copt calibrate --run run --max-risk 0.05 --out calibration.json"""
 
 
@@ -20,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     risk = f"the share of prompts that may get an accepted draft which thinking overturns (default: {DEFAULT_MAX_RISK})"
     parser.add_argument("--max-risk", type=float, metavar="X", help=risk)
     parser.add_argument("--confidence", type=float, metavar="X", help=f"of that bound (default: {DEFAULT_CONFIDENCE})")
+    share = "instead of bounding a risk, think on this share of the prompts; it only drafts, and grades nothing"
+    parser.add_argument("--think-share", type=float, metavar="X", help=share)
     folder = "where the replies are kept (default: FILE-run); without --model and --data, a finished eval to reuse"
     parser.add_argument("--run", dest="folder", metavar="DIR", help=folder)
     parser.add_argument("--tau-r", nargs="+", type=float, metavar="X", help="values to compare; several need answers")
@@ -30,5 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     calibration = calibrate(run=args.folder, **given(args, "folder"))
-    usage = f" Use it as --preset {args.out}, or preset={args.out!r} in generate()." if calibration["pays"] else ""
+    usage = f" Use it as --preset {args.out}, or preset={args.out!r} in generate()."
+    usage = usage if calibration.get("pays", True) else ""
     announce(f"{calibration_text(calibration)}\n\nWrote {args.out}.{usage}", args.device)

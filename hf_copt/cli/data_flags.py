@@ -29,6 +29,7 @@ def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     group.add_argument("--grader", metavar="NAME", help=f"{', '.join(GRADERS)} (default: auto), {function}")
     group.add_argument("--answer-regex", metavar="REGEX", help="grade only its last match, or that match's group")
     group = parser.add_argument_group("running")
+    group.add_argument("--gates", nargs="+", metavar="NAME", help="the gates that score each draft (default: all)")
     halves = f"halves when memory runs out (default: {DEFAULT_BATCH_SIZE})"
     group.add_argument("--batch-size", type=int, metavar="N", help=halves)
     group.add_argument("--no-progress", action="store_const", const=False, dest="progress", help="print results only")

@@ -26,6 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("methods")
     methods = f"of {', '.join(METHODS)} (default: all; always and copt run in any case)"
     group.add_argument("--methods", nargs="+", metavar="NAME", help=methods)
+    alone = "think on nothing, and only compare how well the gates spot wrong drafts"
+    group.add_argument("--drafts-only", action="store_const", const=True, help=alone)
     sweep = "thresholds to report, at no cost (default: several across the scores)"
     group.add_argument("--tau-a", nargs="+", type=float, metavar="X", help=sweep)
     group.add_argument("--tau-r", nargs="+", type=float, metavar="X", help="each value thinks once more")

@@ -7,15 +7,19 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from hf_copt.common.functions import load_function
 from hf_copt.common.loading import DTYPES
-from hf_copt.core.config import DEFAULTS, PRESETS
+from hf_copt.core.config import DEFAULTS
 from hf_copt.core.formats.families import FORMATS
+from hf_copt.core.gates import GATES
+from hf_copt.core.presets import PRESETS
 from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS
 
 COPT_FLAGS: dict[str, dict[str, Any]] = {
+    "gate": {"metavar": "NAME", "help": f"the draft's score: {', '.join(GATES)}, or a function as FILE.py:NAME"},
     "tau_a": {"type": float, "metavar": "X", "help": "reject a draft whose score is above this"},
     "tau_r": {"type": float, "metavar": "X", "help": "show the draft after a chunk whose score is below this"},
-    "preset": {"metavar": "NAME|FILE", "help": f"a file from `hf-copt calibrate`, or one of {', '.join(PRESETS)}"},
+    "preset": {"metavar": "NAME|FILE", "help": f"auto, a file from `hf-copt calibrate`, or {', '.join(PRESETS)}"},
     "draft_max_new_tokens": {"type": int, "metavar": "N", "help": "reject a draft of this length; 0 for no cap"},
     "max_thinking_tokens": {"type": int, "metavar": "N", "help": "close thinking after this many tokens"},
     "min_answer_tokens": {"type": int, "metavar": "N", "help": "the room that thinking must leave for the answer"},
@@ -26,7 +30,11 @@ COPT_FLAGS: dict[str, dict[str, Any]] = {
     "end_of_thinking_text": {"metavar": "TEXT", "help": "the marker that skips thinking"},
     "restart_think_text": {"metavar": "TEXT", "help": "the marker that opens thinking"},
     "restart_end_think_text": {"metavar": "TEXT", "help": "the marker that closes thinking"},
+    "self_check_text": {"metavar": "TEXT", "help": "the question with which the model checks its draft"},
+    "self_check_answers": {"nargs": 2, "metavar": ("YES", "NO"), "help": "the words that it replies with"},
+    "record_gates": {"nargs": "+", "metavar": "NAME", "help": "more gates to score the draft with, for the trace"},
 }
+_BY_GATE = ("tau_a", "show_draft")
 
 
 class TemplateArgument(argparse.Action):
@@ -47,7 +55,7 @@ def add_model_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
     group = parser.add_argument_group("model")
     group.add_argument("--model", required=required, metavar="NAME|DIR", help="a Hub name or a folder")
     group.add_argument("--device", help="cpu, cuda, cuda:1, mps, ... (default: any accelerator, or else the CPU)")
-    group.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's, but float32 on a CPU")
+    group.add_argument("--dtype", choices=DTYPES, help="default: the checkpoint's, or float32 where that is quicker")
     group.add_argument("--trust-remote-code", action="store_true", default=None, help="run the model's own code")
     group.add_argument("--system", metavar="TEXT", help="a system message")
     group.add_argument(
@@ -79,7 +87,8 @@ def add_copt_flags(parser: argparse.ArgumentParser, without: Collection[str] = (
     group = parser.add_argument_group("CopT")
     for name, flag in COPT_FLAGS.items():
         if name not in without:
-            default = f" (default: {DEFAULTS[name]})" if name in DEFAULTS else ""
+            condition = " with kappa" if name in _BY_GATE else ""
+            default = f" (default: {DEFAULTS[name]}{condition})" if name in DEFAULTS else ""
             group.add_argument(f"--{name.replace('_', '-')}", **flag | {"help": flag["help"] + default})
 
 
@@ -92,6 +101,9 @@ def read_text(path: Path) -> str:
 
 def given(args: argparse.Namespace, *own: str) -> dict[str, Any]:
     """The flags that were set, as keyword arguments, less those that the command uses on its `own`."""
-    return {
+    flags = {
         name: value for name, value in vars(args).items() if value is not None and name not in ("command", "run", *own)
     }
+    if ":" in flags.get("gate", ""):
+        flags["gate"] = load_function(flags["gate"], "--gate", "draft")
+    return flags

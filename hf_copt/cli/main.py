@@ -13,7 +13,7 @@ COMMANDS = {
     "ask": "answer one question, showing the draft, the verdict and the thinking",
     "chat": "hold a conversation",
     "eval": "compare CopT with thinking always, never, or by other gates, on your prompts",
-    "calibrate": "choose tau_a for a model and your prompts, within a bound on the risk",
+    "calibrate": "choose the gate and tau_a for your prompts, by a bound on the risk or a share that thinks",
     "bench": "time CopT against stock generate",
     "recipe": "build a self-contained Hub recipe, upload it, or attach it to a model",
 }

@@ -1,34 +1,29 @@
-"""CopT's options and presets."""
+"""CopT's options, and how those from several places combine."""
 
-import json
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.format import ThinkingFormat
+from hf_copt.core.gates import FUNCTION, GATES, GateFunction, find_gate
+from hf_copt.core.presets import AUTO, load_preset
+from hf_copt.core.share import ThinkShare, is_share
 from hf_copt.core.validation import as_options, one_of, stored_threshold, suggestion, threshold, whole_number
 
-CALIBRATION_VERSION = 1
-MAX_CALIBRATION_BYTES = 16 << 20
-
-# The values that the CopT authors report for each task.
-PRESETS: dict[str, dict[str, float]] = {
-    "gsm8k": {"tau_a": 0.6, "tau_r": 0.7},
-    "math500": {"tau_a": 0.6, "tau_r": 0.4},
-    "aime": {"tau_a": 1.0, "tau_r": 0.3},
-    "gpqa": {"tau_a": 1.0, "tau_r": 0.6},
-    "agent": {"tau_a": 1.5, "tau_r": 0.0, "draft_max_new_tokens": 512},
-}
+# Those of the paper's gate. Another gate has its own `tau_a`, and never shows a rejected draft.
 DEFAULTS: dict[str, Any] = {
-    "tau_a": 0.6,
+    "gate": "kappa",
+    "tau_a": GATES["kappa"].default_threshold,
     "tau_r": 0.4,
     "draft_max_new_tokens": 1024,
     "task_type": "default",
     "ensure_answer": True,
     "show_draft": "adaptive",
 }
+SELF_CHECK_OPTIONS = ("self_check_text", "self_check_answers")
+_SET_BY_AUTO = ("gate", "tau_a", "tau_r")
 
 
 def _unset() -> Any:
@@ -43,21 +38,26 @@ class CoptConfig:
     Only options that were set, directly or through `preset`, override those stored with the model.
 
     Attributes:
-        tau_a: Reject a draft whose score is above this. Default 0.6.
+        tau_a: Reject a draft whose score is above this; each gate has its default. Or a `ThinkShare`.
         tau_r: Show the rejected draft after a chunk whose score is below this. Default 0.4.
         draft_max_new_tokens: Reject a draft that reaches this length; 0 for no cap. Default 1024.
         task_type: `"math"` ends a row when thinking closes.
         end_of_thinking_text, restart_think_text, restart_end_think_text: Replace the format's skip, open and close
             marker.
         thinking_format: A format's name or a `ThinkingFormat`. Detected by default.
-        preset: A name in `PRESETS`, or the path of a file from `hf-copt calibrate`.
+        preset: `"auto"` for the best that is known for the model, a name in `PRESETS`, or the path of a file from
+            `hf-copt calibrate`.
         max_thinking_tokens: Close thinking after this many tokens.
         min_answer_tokens: The room that thinking must leave for the answer.
         ensure_answer: Keep room for an answer, and do not charge a rejected draft to the budget. Default true.
-        show_draft: `"adaptive"` (default), or `"never"` to remove a rejected draft altogether.
+        show_draft: `"adaptive"` (the default with `"kappa"`), or `"never"` to remove a rejected draft altogether.
+        gate: The draft's score: `"kappa"` (default), `"logprob"`, `"entropy"`, `"self_check"`, `"mixed"`, or a
+            function of a `Draft` that returns a number, higher for more doubt.
+        self_check_text, self_check_answers: The self-check's question, and its words for yes and for no.
+        record_gates: More gates to score the draft with, for the trace alone.
     """
 
-    tau_a: float = _unset()
+    tau_a: float | ThinkShare = _unset()  # noqa: RUF009
     tau_r: float = _unset()
     draft_max_new_tokens: int = _unset()
     task_type: Literal["default", "math"] = _unset()
@@ -70,14 +70,33 @@ class CoptConfig:
     min_answer_tokens: int | None = None
     ensure_answer: bool = _unset()
     show_draft: Literal["adaptive", "never"] = _unset()
+    gate: str | GateFunction = _unset()  # noqa: RUF009
+    self_check_text: str | None = None
+    self_check_answers: Sequence[str] | None = None
+    record_gates: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        preset = {} if self.preset is None else load_preset(self.preset)
-        self._defaulted = {name for name in DEFAULTS if getattr(self, name) is None and name not in preset}
-        for name, value in (DEFAULTS | preset).items():
+        preset = {} if self.preset is None else load_preset(self.preset, OPTION_NAMES)
+        if self.gate is not None and gate_name(self.gate) != preset.get("gate"):
+            self._check_gate()
+            preset = _for_gate(preset, self.gate)
+        for name, value in preset.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
+        defaults = dict(DEFAULTS)
+        if self.gate not in (None, "kappa"):
+            self._check_gate()
+            defaults |= {"tau_a": find_gate(self.gate).default_threshold, "show_draft": "never"}
+        self._defaulted = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        for name, value in self._defaulted.items():
+            setattr(self, name, value)
         self._validate()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A config that was pickled before there were gates has no `gate`, and only the names of its defaults.
+        if "gate" not in state:
+            state = state | {"gate": "kappa", "_defaulted": {n: DEFAULTS[n] for n in (*state["_defaulted"], "gate")}}
+        vars(self).update(state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in OPTION_NAMES and name != "_defaulted":
@@ -86,8 +105,29 @@ class CoptConfig:
             raise AttributeError("`preset` is applied when a CoptConfig is made. Make a new one with preset=...")
         super().__setattr__(name, value)
 
+    def _check_gate(self) -> None:
+        if self.gate == FUNCTION:
+            raise ValueError("This threshold is for a gate that is a function. Pass that function too, as `gate=`.")
+        if not callable(self.gate):
+            one_of("gate", self.gate, GATES)
+
+    def _validate_gate_options(self) -> None:
+        text, answers, recorded = self.self_check_text, self.self_check_answers, self.record_gates
+        if text is not None and not _has_text(text):
+            raise ValueError(f"`self_check_text` is {text!r}. Give a question, or None for the default.")
+        if answers is not None:
+            if not (isinstance(answers, list | tuple) and len(answers) == 2 and all(map(_has_text, answers))):
+                raise ValueError(f"`self_check_answers` is {answers!r}. Give two words, such as ('Yes', 'No').")
+            self.self_check_answers = list(answers)
+        if recorded is not None:
+            self.record_gates = list(recorded) if isinstance(recorded, list | tuple) else [str(recorded)]
+            for name in self.record_gates:
+                one_of("record_gates", name, GATES)
+
     def _validate(self) -> None:
-        self.tau_a, self.tau_r = threshold("tau_a", self.tau_a), threshold("tau_r", self.tau_r)
+        self.tau_a = self.tau_a if is_share(self.tau_a) else threshold("tau_a", self.tau_a)
+        self.tau_r = threshold("tau_r", self.tau_r)
+        self._validate_gate_options()
         for name, minimum in (("draft_max_new_tokens", 0), ("max_thinking_tokens", 0), ("min_answer_tokens", 1)):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), minimum))
@@ -97,7 +137,7 @@ class CoptConfig:
             raise ValueError(f"`ensure_answer` must be True or False, but is {self.ensure_answer!r}.")
         for name in ("end_of_thinking_text", "restart_think_text", "restart_end_think_text"):
             text = getattr(self, name)
-            if text is not None and not (isinstance(text, str) and text.strip()):
+            if text is not None and not _has_text(text):
                 raise ValueError(f"`{name}` is {text!r}. Give a marker with text in it, or None for the format's.")
         given: Any = self.thinking_format
         if isinstance(given, dict):
@@ -108,11 +148,16 @@ class CoptConfig:
             one_of("thinking_format", given, FORMATS)
 
     def to_dict(self) -> dict[str, Any]:
-        """The options that were set, as strict JSON types. A preset appears as its values."""
+        """The options that were set, as strict JSON types, unless they are a function or a `ThinkShare`.
+
+        A preset appears as its values, except `"auto"`, which depends on the model.
+        """
         options = {}
-        for name, value in asdict(self).items():
-            if value is None or name == "preset" or (name in self._defaulted and value == DEFAULTS[name]):
+        for name in OPTION_NAMES:
+            value = getattr(self, name)
+            if value is None or value == self._defaulted.get(name) or (name == "preset" and value != AUTO):
                 continue
+            value = asdict(value) if isinstance(value, ThinkingFormat) else value
             options[name] = stored_threshold(value) if isinstance(value, float) else value
         return options
 
@@ -120,32 +165,47 @@ class CoptConfig:
 OPTION_NAMES = tuple(option.name for option in fields(CoptConfig))
 
 
-def load_preset(preset: object) -> dict[str, Any]:
-    """The options that a named preset or a calibration file sets."""
-    if isinstance(preset, str) and preset in PRESETS:
-        return dict(PRESETS[preset])
-    if not isinstance(preset, str | os.PathLike) or not (path := Path(preset)).is_file():
-        raise ValueError(f"`preset` {preset!r} is neither a preset's name nor a file. {suggestion(preset, PRESETS)}")
-    remedy = "Write one with `hf-copt calibrate`."
-    if path.stat().st_size > MAX_CALIBRATION_BYTES:
-        raise ValueError(f"`preset` {path} is over {MAX_CALIBRATION_BYTES >> 20} MiB: not a calibration. {remedy}")
-    try:
-        data = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"`preset` {path} is not a JSON file ({error}). {remedy}") from error
-    if not isinstance(data, dict) or data.get("tau_a") is None:
-        raise ValueError(f"`preset` {path} has no `tau_a` at its top level. {remedy}")
-    if data.get("format_version", CALIBRATION_VERSION) != CALIBRATION_VERSION:
-        raise ValueError(
-            f"`preset` {path} has format_version {data['format_version']!r}, and this hf-copt reads "
-            f"{CALIBRATION_VERSION}. Upgrade hf-copt."
-        )
-    return {name: data[name] for name in OPTION_NAMES if name != "preset" and data.get(name) is not None}
+def _has_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
 
 
-def resolve_config(*places: Any) -> CoptConfig:
-    """Merge options from several places, the later over the earlier. A preset counts in the place that names it."""
-    merged: dict[str, Any] = {}
-    for place in places:
-        merged |= CoptConfig(**as_options("copt_config", place, OPTION_NAMES)).to_dict()
+def resolve_config(
+    *places: Any, stored: Sequence[Any] = (), auto: Callable[[], dict[str, Any]] | None = None
+) -> CoptConfig:
+    """Merge options from several places, the later over the earlier. A preset counts in the place that names it.
+
+    A threshold does not outlive its gate: it is dropped when a later place chooses another.
+
+    Args:
+        stored: Places that rank below `places`, and in which a threshold without a gate is `kappa_a`'s.
+        auto: Gives the options of `preset="auto"`. Without it, that preset stays in the result.
+    """
+    merged = _merge({}, stored)
+    if "tau_a" in merged and "preset" not in merged:
+        merged.setdefault("gate", "kappa")
+    merged = _merge(merged, places)
+    if auto is not None and merged.pop("preset", None):
+        best = auto() if "gate" not in merged or "tau_a" not in merged else {}
+        merged = _merge(best, [merged])
     return CoptConfig(**merged)
+
+
+def _merge(merged: dict[str, Any], places: Sequence[Any]) -> dict[str, Any]:
+    for place in places:
+        options = CoptConfig(**as_options("copt_config", place, OPTION_NAMES)).to_dict()
+        if "preset" in options:
+            merged = {name: value for name, value in merged.items() if name not in _SET_BY_AUTO}
+        elif "gate" in options and gate_name(options["gate"]) != gate_name(merged.get("gate", options["gate"])):
+            merged = _for_gate(merged, options["gate"])
+        merged |= options
+    return merged
+
+
+def _for_gate(options: dict[str, Any], gate: str | GateFunction) -> dict[str, Any]:
+    """`options`, which were chosen for another gate, without those that would be wrong for this one."""
+    unused = () if "self_check" in find_gate(gate).needs else SELF_CHECK_OPTIONS
+    return {name: value for name, value in options.items() if name not in ("tau_a", *unused)}
+
+
+def gate_name(gate: str | GateFunction) -> str:
+    return FUNCTION if callable(gate) else gate

@@ -1,6 +1,6 @@
 """The events that `on_event=` receives. `row` is the row's index in the returned tensor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from hf_copt.core.trace import CoptTrace, Verdict, Window
@@ -25,12 +25,16 @@ class TokenEvent:
 
 @dataclass(frozen=True)
 class VerdictEvent:
-    """The draft was accepted or rejected. The fields are those of `CoptTrace`."""
+    """The draft was accepted or rejected. `tau_a` is the threshold that applied; the rest is as in `CoptTrace`."""
 
     row: int
     accepted: bool
     verdict: Verdict
     kappa_a: float | None
+    # Not compared, so that an event made from the first four fields equals the one that was sent.
+    gate: str = field(default="kappa", compare=False)
+    score: float | None = field(default=None, compare=False)
+    tau_a: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """What a call reports about each row."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-TRACE_VERSION = 1
+TRACE_VERSION = 2
 
-FinishReason = Literal["eos", "stop", "token_limit", "time_limit", "cancelled", "repeated_block"]
+FinishReason = Literal["eos", "stop", "token_limit", "time_limit", "cancelled", "repeated_block", "no_answer"]
 COMPLETED = ("eos", "stop")  # the reasons with which a row comes to its own end
 Verdict = Literal["score", "too_short", "cap", "blank", "loop", "budget", "interrupted", "no_draft"]
 ThinkingEnd = Literal["model", "end_token", "tool_call", "max_thinking_tokens", "budget", "loop", "interrupted"]
@@ -19,13 +20,15 @@ class CoptTrace:
 
     Attributes:
         draft, thinking, answer: Stripped text without markers. When the draft stands, `thinking` is empty and
-            `answer == draft`.
+            `answer == draft`. A row that is cut off in thinking has its draft as `answer`, and is not `accepted`.
         accepted: Whether the draft is the answer.
-        verdict: Why. `score`: `kappa_a` decided. `too_short`: one token has no score, and stands. `cap`, `blank`,
+        verdict: Why. `score`: the gate decided. `too_short`: one token has no `kappa_a`, and stands. `cap`, `blank`,
             `loop`: rejected without regard to a score. `budget`: cut by the budget, or kept for want of room to
             think. `interrupted`: a deadline or a cancel ended the draft. `no_draft`: the prompt was past the point
             of drafting, and was continued by ordinary decoding.
-        kappa_a: The draft's score, if it has one.
+        gate, score: The gate in force, and the draft's score by it, if it has one.
+        scores: The score by each gate for which enough was measured.
+        kappa_a: The paper's score, if it was measured.
         draft_logprob: The mean log-probability of the draft's tokens, if it has a score or is one token.
         kappa_r, visible: For each chunk, its score and whether the draft was visible after it.
         thinking_end: What closed thinking: the `model`, or the reason for which the close was forced.
@@ -52,6 +55,12 @@ class CoptTrace:
     thinking_tokens: int
     answer_tokens: int
     total_tokens: int
+    gate: str = "kappa"
+    score: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_with_gates(state))
 
     @property
     def completed(self) -> bool:
@@ -59,33 +68,54 @@ class CoptTrace:
         return self.finish_reason in COMPLETED
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON types, with `completed` and a `format_version`."""
-        return {"format_version": TRACE_VERSION, **asdict(self), "completed": self.completed}
+        """The fields as strict JSON types, with `completed` and a `format_version`. NaN and inf become text."""
+        data = _convert_scores(asdict(self), lambda score: score if math.isfinite(score) else str(score))
+        return {"format_version": TRACE_VERSION, **data, "completed": self.completed}
 
     def to_json(self, indent: int | None = None) -> str:
         return json.dumps(self.to_dict(), indent=indent)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "CoptTrace":
-        """The inverse of `to_dict`."""
-        if data.get("format_version") != TRACE_VERSION:
+        """The inverse of `to_dict`, in this release or an earlier one."""
+        if data.get("format_version") not in range(1, TRACE_VERSION + 1):
             raise ValueError(
-                f"This trace has format_version {data.get('format_version')!r}, and this hf-copt reads "
+                f"This trace has format_version {data.get('format_version')!r}, and this hf-copt reads up to "
                 f"{TRACE_VERSION}. Pass the result of CoptTrace.to_dict(), or upgrade hf-copt."
             )
-        return cls(**{field.name: data[field.name] for field in fields(cls)})
+        current = _convert_scores(_with_gates(data), float)
+        return cls(**{entry.name: current[entry.name] for entry in fields(cls)})
 
     def __str__(self) -> str:
-        score = "none" if self.kappa_a is None else f"{self.kappa_a:.4g}"
+        score = "none" if self.score is None else f"{self.score:.4g}"
         lines = [
             f"draft:    {self.draft!r}",
-            f"kappa_a:  {score}",
+            f"kappa_a:  {score}" if self.gate == "kappa" else f"score:    {score} ({self.gate})",
             f"verdict:  {'accepted' if self.accepted else 'not accepted'} ({self.verdict})",
             *([f"thinking: {self.thinking!r}"] if self.thinking else []),
             f"answer:   {self.answer!r}",
             f"tokens:   {self.total_tokens} ({self.finish_reason})",
         ]
         return "\n".join(lines)
+
+
+def _with_gates(data: Mapping[str, Any]) -> dict[str, Any]:
+    """A trace's fields, with those that version 1 lacks."""
+    logprob = data["draft_logprob"]
+    known = {"kappa": data["kappa_a"], "logprob": None if logprob is None else -float(logprob)}
+    scores = {gate: score for gate, score in known.items() if score is not None}
+    return {"gate": "kappa", "score": data["kappa_a"], "scores": scores, **data}
+
+
+def _convert_scores(data: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    def optional(score: Any) -> Any:
+        return None if score is None else convert(score)
+
+    return data | {
+        **{name: optional(data[name]) for name in ("kappa_a", "draft_logprob", "score")},
+        "kappa_r": [optional(score) for score in data["kappa_r"]],
+        "scores": {gate: convert(score) for gate, score in data["scores"].items()},
+    }
 
 
 @dataclass(frozen=True)

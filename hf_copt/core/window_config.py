@@ -25,6 +25,8 @@ class ParallelCompConfig:
             layers, keys of the region that draw more than 0.1 of the last question token's attention are masked.
         rank_tokens: Rank windows by the loss of only the question's last so many tokens.
         window_batch_size: How many windows are encoded in one pass. By default it follows from their size.
+        window_overlap: How many tokens neighbouring windows share, so that an edge cuts no fact of that length.
+            Default 0.
     """
 
     window_size: int | None = None
@@ -34,11 +36,14 @@ class ParallelCompConfig:
     attention_calibration: Sequence[tuple[str, Sequence[int]]] | None = None
     rank_tokens: int | None = None
     window_batch_size: int | None = None
+    window_overlap: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("window_size", "keep_windows", "capacity", "rank_tokens", "window_batch_size"):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), 1))
+        if self.window_overlap is not None:
+            self.window_overlap = whole_number("window_overlap", self.window_overlap, 0)
         if self.eviction is not None:
             one_of("eviction", self.eviction, ("window", "stage"))
         if self.attention_calibration is not None:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,26 +11,27 @@ from transformers import GenerationMixin
 
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import TraceEvent
-from hf_copt.core.formats.detection import choose_format, prompt_state
-from hf_copt.core.formats.markers import Markers, encode_markers
 from hf_copt.core.rows.row import Row
 from hf_copt.core.rows.rules import Rules
+from hf_copt.core.rows.setup import make_row, warn_of_endings
 from hf_copt.core.trace import Window
 from hf_copt.core.validation import one_of
-from hf_copt.engine.cache.build import layer_factory
+from hf_copt.engine.cache.build import build_cache, layer_factory, stock_layers
+from hf_copt.engine.cache.kinds import layer_kind
 from hf_copt.engine.call.output import CoptOutput
 from hf_copt.engine.call.request import Request, read_request
 from hf_copt.engine.call.support import position_limit
+from hf_copt.engine.compat import pad_id
 from hf_copt.engine.decoding.batch import Batch
-from hf_copt.engine.decoding.chooser import Chooser
+from hf_copt.engine.decoding.chooser import Chooser, StepOutputs
 from hf_copt.engine.decoding.loop import decode
 from hf_copt.engine.decoding.processors import Constraints, Processors
+from hf_copt.engine.decoding.reencode import Reencoder
 from hf_copt.engine.decoding.sampler import Sampler, split_warpers
-from hf_copt.engine.decoding.stopping import Watch, is_guard
-from hf_copt.engine.decoding.stream import Stream
+from hf_copt.engine.decoding.stopping import StoppingChecks, Stream, is_guard
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.model.static_steps import FixedSteps
-from hf_copt.engine.prefill.document import lay_out
+from hf_copt.engine.model.static_steps import StaticSteps
+from hf_copt.engine.prefill.document import Layout, lay_out
 from hf_copt.engine.prefill.parallel_comp import check_windows, prefill_windows
 from hf_copt.engine.prefill.prompt import prefill
 
@@ -67,100 +69,112 @@ def _generate(model: Any, args: Sequence[Any], kwargs: dict[str, Any], copt: boo
     streamer = arguments.pop("streamer", None)
     try:
         with torch.no_grad():
-            return _run(read_request(model, arguments, copt), streamer)
+            request = read_request(model, arguments, copt)
+            windows = request.window_config
+            reads_attention = request.has_document and bool(windows.capacity or windows.attention_calibration)
+            runner = Runner(model, request.synced, request.static_steps, reads_attention)
+            with runner.adapters.following():
+                return _run(request, runner, streamer)
     finally:
         if streamer is not None:
             streamer.end()
 
 
-def _run(request: Request, streamer: Any) -> Tensor | CoptOutput:
-    model, settings, ids = request.model, request.generation_config, request.ids
-    rules, runner, limit = _rules(request), Runner(model, request.synced, request.fixed_steps), position_limit(model)
-    markers = _markers(request, rules)
-    if runner.adapter_names and len(runner.adapter_names) != len(ids):
-        raise ValueError(
-            f"`adapter_names` has {len(runner.adapter_names)} names, but needs one for each of {len(ids)}."
-        )
-
-    layouts = None
-    if request.has_document:
-        check_windows(request, runner)
-        layouts = lay_out(request, limit, request.max_new_tokens + _hidden_tokens(rules, markers, literal=True))
-        room = [limit] * len(ids)  # the layout has made sure of it
-        columns = max(len(x.prefix) + len(x.document) + len(x.question) for x in layouts)
-    else:
-        room, columns = _positions_left(request, limit), request.mask.shape[1]
-    rows = [Row(index, rules, markers[index], room[index]) for index in range(len(ids))]
-    pad = 0 if settings._pad_token_tensor is None else int(settings._pad_token_tensor)
-    choose, watch = _chooser(request, rules, rows, pad), Watch(request.criteria, rows, ids, pad)
+def _run(request: Request, runner: Runner, streamer: Any) -> Tensor | CoptOutput:
+    settings, ids, limit = request.generation_config, request.ids, _position_limit(request, runner)
+    if (names := runner.adapters.names) and len(names) != len(ids):
+        raise ValueError(f"`adapter_names` has {len(names)} names, but needs one for each of {len(ids)}.")
+    # A document's layout makes sure of the room.
+    room = [limit] * len(ids) if request.has_document else _positions_left(request, limit)
+    rules = _rules(request, streaming=streamer is not None)
+    rows = _rows(request, rules, room)
+    layouts = _layouts(request, runner, rows, limit) if request.has_document else None
+    pad = pad_id(settings)
+    choose, checks = _chooser(request, rules, rows, pad), StoppingChecks(request.criteria, rows, ids, pad)
     if streamer is not None:
         streamer.put(ids.cpu())
 
-    hidden = min(_hidden_tokens(rules, markers, literal=False), max(room))
-    uncharged = hidden if rules.config.ensure_answer else _longest_skip(markers)
-    steps = min(request.max_new_tokens, max(room)) + uncharged
+    hidden = min(_hidden_tokens(rows, literal=False), max(room))
+    steps = min(request.max_new_tokens, max(room)) + (hidden if rules.config.ensure_answer else _longest_skip(rows))
+    columns = max(map(Layout.columns_needed, layouts)) if layouts else request.mask.shape[1]
     make_layer = layer_factory(request.cache, request.cache_implementation, columns + steps)
     windows: list[list[Window]] = []
     if layouts is None:
         start = prefill(request, runner, make_layer)
     else:
         start, windows = prefill_windows(request, runner, layouts, make_layer)
-    fixed = None
-    if request.fixed_steps:
-        fixed = FixedSteps(runner, start.cache, start.mask.shape[1] + steps, hidden, settings)
-    batch = Batch(runner, rows, start, fixed)
+    static = partial(StaticSteps, runner, most=start.mask.shape[1] + steps, lookback=hidden, generation_config=settings)
+    reencode = Reencoder(runner, request.prompts, partial(build_cache, request.model, make_layer))
+    batch = Batch(runner, rows, start, static if request.static_steps else None, None if layouts else reencode)
     del start
-    decode(batch, choose, watch, None if streamer is None else Stream(streamer, rows, watch, pad))
+    decode(batch, choose, checks, None if streamer is None else Stream(streamer, rows, checks, pad))
     runner.wait_for_peers()
-    watch.report()
-    _warn_of_limits(rows, limit)
-    return _result(request, rows, pad, choose, windows)
+    checks.report()
+    _warn(request, rows, limit)
+    return _result(request, rows, pad, choose, batch.logits, windows)
 
 
-def _rules(request: Request) -> Rules:
-    end = request.generation_config._eos_token_tensor
-    guards = list(filter(is_guard, request.criteria))
+def _rules(request: Request, streaming: bool) -> Rules:
+    guards, config = list(filter(is_guard, request.criteria)), request.model.config.get_text_config(decoder=True)
     return Rules(
         config=request.config or CoptConfig(),
         vocabulary=request.vocabulary,
         max_new_tokens=request.max_new_tokens,
-        end_ids=[] if end is None else end.flatten().tolist(),
+        end_ids=request.end_ids,
         stop_strings=request.stop_strings,
         constrained=request.allowed_tokens is not None or request.constraint_factory is not None,
         loops=(lambda tokens: any(guard._phase_loops(tokens) for guard in guards)) if guards else None,
         on_event=request.on_event,
+        model_type=config.model_type,
+        vocab_size=config.vocab_size,
+        streaming=streaming,
+        draft_only=request.draft_only,
     )
 
 
-def _markers(request: Request, rules: Rules) -> list[Markers | None]:
-    """Each row's markers, or `None` for a row that is to be decoded in the ordinary way."""
+def _rows(request: Request, rules: Rules, room: list[int]) -> list[Row]:
     if request.config is None:
-        return [None] * len(request.ids)
-    config, vocabulary = request.model.config.get_text_config(decoder=True), rules.vocabulary
-    found: list[Markers | None] = []
-    for ids, seen in zip(request.ids, request.ids_mask, strict=True):
-        prompt = vocabulary.decode(ids[seen].tolist())
-        fmt = choose_format(request.config, vocabulary, config.model_type, prompt)
-        underway = prompt_state(fmt, vocabulary, prompt) == "underway"
-        found.append(None if underway else encode_markers(fmt, vocabulary, prompt, config.vocab_size))
-    if None in found:
+        return [Row(index, rules, None, left) for index, left in enumerate(room)]
+    rows = [make_row(index, prompt, rules, room[index]) for index, prompt in enumerate(request.prompts)]
+    if any(row.draft is None for row in rows):
         warnings.warn(
             "A prompt has closed thinking already, or ends part-way through the turn, so it is continued without "
             "CopT. To use CopT, end it at the start of the turn with thinking on (enable_thinking=True).",
             stacklevel=2,
         )
-    return found
+    return rows
 
 
-def _hidden_tokens(rules: Rules, markers: list[Markers | None], literal: bool) -> int:
-    """The most that a rejected draft adds to a raw stream. Unless `literal`, the budget bounds the draft too."""
-    cap, budget = rules.config.draft_max_new_tokens, rules.max_new_tokens
+def _layouts(request: Request, runner: Runner, rows: list[Row], limit: int) -> list[Layout]:
+    check_windows(request, runner)
+    reserve = request.max_new_tokens + _hidden_tokens(rows, literal=True)
+    layouts = lay_out(request, limit, reserve)
+    # Windows cannot be encoded again, so a model with two rotations starts in the one that it may end in.
+    reach = max(len(x.prefix) + max(stop - start for start, stop in x.chunks) + len(x.question) for x in layouts)
+    runner.long_rotation = runner.short_limit is not None and reach + reserve > runner.short_limit
+    return layouts
+
+
+def _hidden_tokens(rows: list[Row], literal: bool) -> int:
+    """The most that a draft and its self-check add to a raw stream. Unless `literal`, the budget bounds the draft."""
+    cap, budget = rows[0].rules.config.draft_max_new_tokens, rows[0].rules.max_new_tokens
     draft = (cap or budget) if literal else min(cap or budget, budget)
-    return _longest_skip(markers) + draft + 1 if any(markers) else 0
+    check = max(len(row.self_check.question) if row.self_check else 0 for row in rows)
+    return _longest_skip(rows) + draft + 1 + check if any(row.draft for row in rows) else 0
 
 
-def _longest_skip(markers: list[Markers | None]) -> int:
-    return max((max(len(m.skip), len(m.tool_skip)) + len(m.after_close) for m in markers if m), default=0)
+def _longest_skip(rows: list[Row]) -> int:
+    markers = (row.markers for row in rows if row.draft and row.markers)
+    return max((max(len(m.skip), len(m.tool_skip)) + len(m.after_close) for m in markers), default=0)
+
+
+def _position_limit(request: Request, runner: Runner) -> int:
+    """The model's positions, or only those of its short rotation if the prompt could not be encoded again."""
+    limit, short = position_limit(request.model), runner.short_limit
+    if short is None or request.has_document or int(request.mask.sum(1).max()) > short:
+        return limit
+    recurrent = any(layer_kind(layer) == "recurrent" for layer in stock_layers(request.model))
+    return short if recurrent or request.extra_inputs or request.ids.shape != request.mask.shape else limit
 
 
 def _positions_left(request: Request, limit: int) -> list[int]:
@@ -180,31 +194,31 @@ def _chooser(request: Request, rules: Rules, rows: list[Row], pad: int) -> Choos
         request.ids, settings.num_return_sequences, request.allowed_tokens, request.constraint_factory
     )
     return Chooser(
-        Processors(processors, rows, request.ids, request.ids_mask, pad),
+        Processors(processors, rows, request.ids, request.prompts, pad),
         constraints if rules.constrained else None,
         Sampler(warpers, bool(settings.do_sample)),
         fallback=next(iter(rules.end_ids), None),
-        size=len(rows),
-        scores=[] if settings.return_dict_in_generate and settings.output_scores else None,
-        logits=[] if settings.return_dict_in_generate and settings.output_logits else None,
+        scores=StepOutputs() if settings.return_dict_in_generate and settings.output_scores else None,
+        logits=StepOutputs() if settings.return_dict_in_generate and settings.output_logits else None,
     )
 
 
-def _warn_of_limits(rows: list[Row], limit: int) -> None:
-    if wanted := [row.draft.budget_wanted for row in rows if row.draft and row.draft.budget_wanted]:
-        warnings.warn(
-            f"A draft would have been rejected, but max_new_tokens={rows[0].rules.max_new_tokens} leaves no room to "
-            f"think, so it stands. Pass max_new_tokens={max(wanted)} or more.",
-            stacklevel=2,
-        )
-    if any(row.out_of_positions for row in rows):
+def _warn(request: Request, rows: list[Row], limit: int) -> None:
+    warn_of_endings(rows)
+    if any(row.state.out_of_positions for row in rows):
         warnings.warn(
             f"The model's {limit} positions left a row less room than max_new_tokens. Shorten the prompt.", stacklevel=2
+        )
+    if request.config and not request.vocabulary.knows(max(max(row.raw) for row in rows)):
+        warnings.warn(
+            "The model chose a token that the tokenizer lacks, so traces and stop strings miss its text. If you added "
+            "tokens, pass that tokenizer to the call: generate(..., tokenizer=tokenizer).",
+            stacklevel=2,
         )
 
 
 def _result(
-    request: Request, rows: list[Row], pad: int, choose: Chooser, windows: list[list[Window]]
+    request: Request, rows: list[Row], pad: int, choose: Chooser, logits: Tensor, windows: list[list[Window]]
 ) -> Tensor | CoptOutput:
     width = max(len(row.transcript.ids) for row in rows)
     padded = [row.transcript.ids + [pad] * (width - len(row.transcript.ids)) for row in rows]
@@ -216,7 +230,7 @@ def _result(
             request.on_event(TraceEvent(index, trace))
     if not as_dict:
         return sequences  # type: ignore[no-any-return]
-    steps: Any = [None if kept is None else tuple(kept) for kept in (choose.scores, choose.logits)]
+    steps: Any = [kept and kept.aligned(rows, padded, logits) for kept in (choose.scores, choose.logits)]
     output = CoptOutput(sequences, *steps)
     output.traces, output.windows = traces, windows
     return output

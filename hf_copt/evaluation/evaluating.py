@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from hf_copt.evaluation.problems.records import Data
-from hf_copt.evaluation.reporting.outcomes import Table
 from hf_copt.evaluation.reporting.report import write_results
 from hf_copt.evaluation.running.runner import complete, prepare
 from hf_copt.evaluation.running.settings import thresholds
@@ -22,7 +21,7 @@ def evaluate(
     tau_a: float | Sequence[float] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Compare never thinking, always thinking, a thinking budget, CopT and two rival gates, and return the summary.
+    """Compare never thinking, always thinking, a thinking budget, CopT and its other gates, and return the summary.
 
     The same call resumes an unfinished run. On a finished one it loads no model, and only summarises again.
 
@@ -35,6 +34,8 @@ def evaluate(
             argument of `generate` that JSON can hold. `grader` may be a function of `(reply, answer)`.
     """
     sweep, folder = thresholds("tau_a", tau_a), RunFolder(out)
-    job = prepare(model, data, **options)
-    complete(job, folder, lambda: write_results(folder, Table(folder.rows(), job.settings), sweep, job.tau_a))
+    if sweep and options.get("drafts_only"):
+        raise ValueError("--tau-a needs thinking to compare with. Leave it out, or leave out --drafts-only.")
+    job = prepare(model, data, graded=True, **options)
+    complete(job, folder, lambda: write_results(folder, sweep, job.tau_a))
     return dict(json.loads((folder.path / SUMMARY_FILE).read_bytes()))

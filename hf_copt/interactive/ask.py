@@ -7,7 +7,7 @@ from typing import Any, TextIO
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from hf_copt.core.config import CoptConfig, resolve_config
+from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.format import ThinkingFormat
@@ -88,8 +88,7 @@ def _reply(
     reading = Reading(speaker, inputs["input_ids"][0].tolist(), stream)
     listeners: list[Callable[[Event], object]] = [reading]
     if stream is not None:
-        used = resolve_config(getattr(speaker.model.generation_config, "copt_config", None), config)
-        listeners.append(LiveView(stream, speaker.tokenizer, used.tau_a, _close_markers(used)))
+        listeners.append(LiveView(stream, speaker.tokenizer, _close_markers(speaker.config(config.to_dict()))))
     if "on_event" in others:
         listeners.append(others["on_event"])
 

@@ -16,6 +16,7 @@ from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, Speaker
 # It says nothing of the question, or every window would predict the question well.
 INSTRUCTION = "Read the text and answer the question after it."
 DEFAULT_WINDOW_SIZE = 512
+DEFAULT_OVERLAP = 32
 
 
 class Passage(TypedDict):
@@ -58,6 +59,8 @@ def document_options(speaker: Speaker, document: str, options: Mapping[str, Any]
         length = len(speaker.tokenizer.encode(document, verbose=False)) + 2
         whole = length <= DEFAULT_WINDOW_SIZE * (config.keep_windows or DEFAULT_KEEP_WINDOWS)
         extra["window_size"] = length if whole else DEFAULT_WINDOW_SIZE
+    if config.window_overlap is None:
+        extra["window_overlap"] = min(DEFAULT_OVERLAP, (config.window_size or DEFAULT_WINDOW_SIZE) // 4)
     return extra
 
 

@@ -48,15 +48,12 @@ class LiveView:
     """An `on_event=` callback that writes the draft, the verdict, the thinking, the answer and the cost.
 
     Args:
-        tau_a: The threshold to print beside the score.
         close_markers: Texts that may end thinking. Only a marker's last token is flagged as one, so text that could
             be the start of a marker is held back.
     """
 
-    def __init__(
-        self, stream: TextIO, tokenizer: PreTrainedTokenizerBase, tau_a: float, close_markers: Collection[str]
-    ) -> None:
-        self._stream, self._tokenizer, self._tau_a = stream, tokenizer, tau_a
+    def __init__(self, stream: TextIO, tokenizer: PreTrainedTokenizerBase, close_markers: Collection[str]) -> None:
+        self._stream, self._tokenizer = stream, tokenizer
         self._colour = takes_colour(stream)
         markers = [marker.strip() for marker in close_markers]
         self._marker_starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
@@ -111,10 +108,11 @@ class LiveView:
 
     def _verdict(self, event: VerdictEvent) -> None:
         self._end()
-        score = "none" if event.kappa_a is None else f"{event.kappa_a:.4g}"
+        score = "none" if event.score is None else f"{event.score:.4g}"
+        threshold = "" if event.tau_a is None else f" (tau_a = {event.tau_a:g})"
         reason = REASONS.get(event.verdict) or f"the score is {'at most' if event.accepted else 'above'} tau_a"
         self._write("Score", BOLD)
-        self._write(f"    kappa_a = {score} (tau_a = {self._tau_a:g})\n")
+        self._write(f"    {'kappa_a' if event.gate == 'kappa' else event.gate} = {score}{threshold}\n")
         self._write("Verdict", BOLD)
         self._write(*(("  accepted", GREEN) if event.accepted else ("  rejected", YELLOW)))
         self._write(f": {reason}\n\n")

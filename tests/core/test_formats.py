@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from scripted import CHATML, EOS, byte_tokenizer, say
 
-from hf_copt import CoptConfig, ThinkingFormat
+from hf_copt import ThinkingFormat
 from hf_copt.core.formats.detection import choose_format, prompt_state
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.vocabulary import Vocabulary
@@ -18,7 +18,7 @@ from hf_copt.core.formats.vocabulary import Vocabulary
 LINES = (Path(__file__).parent / "prompt_tails.jsonl").read_text(encoding="utf-8").splitlines()
 FAMILIES = [json.loads(line) for line in LINES]
 THINKING = [family for family in FAMILIES if family["open_marker"]]
-STATES = {"neither": "fresh", "open": "open", "closed": "underway"}
+STATES = {"neither": "fresh", "open": "open", "closed": "closed"}
 
 
 def tokenizer_for(family):
@@ -27,7 +27,7 @@ def tokenizer_for(family):
 
 
 def detect(tokenizer, prompt, model_type="llama"):
-    return choose_format(CoptConfig(), Vocabulary(tokenizer), model_type, prompt)
+    return choose_format(None, {}, Vocabulary(tokenizer), model_type, prompt)
 
 
 @pytest.mark.parametrize("family", THINKING, ids=lambda family: family["family"])
@@ -59,6 +59,34 @@ def test_each_family_in_each_mode(family):
 def test_markers_that_only_the_vocabulary_has_make_no_thinking_mode(family):
     tokenizer = byte_tokenizer(template="{{ messages }}")
     assert detect(tokenizer, family["prompt_tail"]["default"], family["model_type"]).name == "plain"
+
+
+@pytest.mark.parametrize(
+    ("name", "template", "expected"),
+    [
+        ("microsoft/Phi-4-mini-reasoning", "{{ messages }}", "phi4_mini"),
+        ("my-copy", "Your name is Phi, an AI math expert developed by Microsoft.", "phi4_mini"),
+        ("microsoft/Phi-4-mini-instruct", "{{ messages }}", "plain"),
+    ],
+)
+def test_phi_4_mini_reasoning_thinks_though_its_template_has_no_marker(name, template, expected):
+    tokenizer = byte_tokenizer((), template)
+    tokenizer.name_or_path = name
+    assert detect(tokenizer, "<|user|>QUESTION<|end|><|assistant|>", "phi3").name == expected
+
+
+@pytest.mark.parametrize(
+    ("tail", "expected"),
+    [
+        ("<think>\nPlan:", "thinking"),
+        ("<think>\nPlan</think>\n\n", "closed"),
+        ("<think>\nPlan</think>\n\nIt is", "underway"),
+        ("Sure", "underway"),
+        ("Sure<|im_end|>\n<|im_start|>user\nWhat is <think> for", "underway"),
+    ],
+)
+def test_how_far_a_prompt_has_got(tail, expected):
+    assert prompt_state(FORMATS["qwen3"], Vocabulary(byte_tokenizer()), CHATML + tail) == expected
 
 
 def test_twins_with_one_template_are_told_apart_by_name():

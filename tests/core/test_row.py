@@ -9,6 +9,7 @@ from hf_copt import CoptConfig
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.markers import encode_markers
 from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.gates import SpanScores
 from hf_copt.core.rows.row import Row
 from hf_copt.core.rows.rules import Rules
 
@@ -37,10 +38,10 @@ def drive(row, rng, words):
         if not row.vetoes(token):
             row.advance(token)
             if row.due:
-                assert 0 <= row.due.start <= row.due.start + row.due.count < len(row.raw)
-                assert row.due.count or row.phase == "draft"
-                assert row.due.start == row.anchor
-                row.resolve(rng.random(), -1.0)
+                assert 0 <= row.due.start <= row.due.start + row.due.replayed < len(row.raw)
+                assert row.due.replayed or row.phase == "draft"
+                assert row.due.start == row.state.anchor
+                row.resolve(SpanScores([-1.0] * row.due.length, [-1 - rng.random()] * row.due.replayed))
     raise AssertionError("The row never ended.")
 
 
@@ -75,9 +76,9 @@ def test_the_returned_tokens_fit_the_budget_and_are_a_well_formed_turn(name):
         assert trace.answer in text, seed
         assert end not in row.transcript.ids[:-1], seed
         assert len(trace.kappa_r) == len(trace.visible), seed
+        assert trace.answer or not trace.completed, seed
         if not (config.ensure_answer and trace.completed):
             continue
-        assert trace.answer or config.task_type == "math", seed
         if fmt.phrases:
             assert text == text.lstrip(), seed
             continue

@@ -12,7 +12,7 @@ from testbed import EASY, HARD, MIXED, MODELS, OPTIONS, SMOL, encode, load, run
 from transformers import AutoModelForCausalLM, DynamicCache, RepetitionPenaltyLogitsProcessor, StaticCache, pipeline
 
 import hf_copt
-from hf_copt.engine.model.runner import cache_keyword
+from hf_copt.engine.compat import cache_keyword
 
 COPT = {"custom_generate": "copt", "return_dict_in_generate": True, **OPTIONS}
 

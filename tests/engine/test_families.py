@@ -34,7 +34,7 @@ def dividing_threshold(traces):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_family(name):
     model, (_, tokenizer) = family(name), load("qwen3")
-    assert Runner(model, synced=False, compiled=False).tuned
+    assert Runner(model, synced=False, compiled=False).uses_custom_attention
     batch, singles = encode(tokenizer, QUESTIONS), [encode(tokenizer, [question]) for question in QUESTIONS]
     hidden = generate(model, batch, tau_r=-INF)
     tau_r, chunks = dividing_threshold(hidden), ChunkEnds()
@@ -70,7 +70,7 @@ def test_a_model_with_a_wrapped_forward_is_called_through_it_with_the_same_resul
     )
     tuned, forward, calls = generate(model, inputs), model.forward, []
     model.forward = functools.wraps(forward)(lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs))
-    assert not Runner(model, synced=False, compiled=False).tuned
+    assert not Runner(model, synced=False, compiled=False).uses_custom_attention
     assert_same(generate(model, inputs), tuned)
     assert len(calls) > 34
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_copt import Int8Cache
 from hf_copt.engine.cache import int8
-from hf_copt.engine.model.runner import cache_keyword
+from hf_copt.engine.compat import cache_keyword
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -49,7 +49,7 @@ def test_offloaded_weights_the_embedding_table_included(name, place, tmp_path):
     options = {"max_thinking_tokens": 9, "tau_a": -1.0}
     assert_same(generate(model, name, **options), run(name, QUESTIONS, **options).traces)
     assert model.get_input_embeddings().weight.is_meta
-    assert Runner(model, synced=False, compiled=False).tuned
+    assert Runner(model, synced=False, compiled=False).uses_custom_attention
 
 
 @pytest.mark.hosts

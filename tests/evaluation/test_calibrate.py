@@ -70,7 +70,7 @@ def test_it_says_when_copt_does_not_pay(calibrated, tmp_path):
 
 def test_drafts_that_no_threshold_rejects_count_against_the_bound(calibrated, tmp_path):
     def unscore(row):
-        row.update(kappa_a=None, verdict="too_short", always_accepted=True)
+        row.update(scores={}, kappa_a=None, verdict="too_short", always_accepted=True)
         row["attempts"]["copt tau_r=0.003"] = row["attempts"]["draft"]
 
     with pytest.raises(ValueError, match="No tau_a keeps the risk"):

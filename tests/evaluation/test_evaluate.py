@@ -72,7 +72,7 @@ def calls(monkeypatch):
 def test_combined_results_equal_real_runs(name, tmp_path):
     evaluate(tmp_path, name, methods=["never"], batch_size=8)
     table = table_of(tmp_path)
-    middle = sorted(table.kappa_a)[3:5]
+    middle = sorted(table.scores["kappa"])[3:5]
     for tau_a, outcomes in ((sum(middle) / 2, table.copt(sum(middle) / 2, 0.003)), (math.inf, table.attempts["never"])):
         traces = run(name, QUESTIONS, tau_a=tau_a).traces
         assert list(outcomes.tokens) == [trace.total_tokens for trace in traces]
@@ -99,14 +99,16 @@ def test_the_log_probability_gate_judges_drafts_of_one_token(tmp_path):
     summary = evaluate(tmp_path, "gpt_oss", stop_strings=[" sum"], methods=["logprob"], tau_a=0.0)
     table = table_of(tmp_path)
     assert table.always_accepted.all()
-    assert (table.draft_logprob < 0).all()
-    assert not table.logprob_gate(0.0).accepted.any()
+    assert (table.scores["logprob"] > 0).all()
+    assert not table.copt(0.0, None, "logprob").accepted.any()
     assert [entry["accepted"] for entry in summary["methods"] if entry["method"] in ("copt", "logprob")] == [1, 1]
 
 
 def test_rivals_pay_for_their_drafts_and_a_budget_holds(finished):
     table, rows = table_of(finished[0]), results(finished[0])
-    for row, agreement, logprob in zip(rows, table.agreement_gate().tokens, table.logprob_gate(1).tokens, strict=True):
+    for row, agreement, logprob in zip(
+        rows, table.agreement_gate().tokens, table.copt(-1, None, "logprob").tokens, strict=True
+    ):
         cost = {key: attempt["tokens"] for key, attempt in row["attempts"].items()}
         assert agreement == cost["draft"] + cost["second draft"] + (0 if row["drafts_agree"] else cost["always"])
         assert logprob == cost["draft"] + cost["always"]

@@ -58,7 +58,7 @@ def test_thinking_is_marked_where_the_draft_was_visible(monkeypatch):
 
 def test_model_text_is_whole_characters_and_never_markup():
     tokenizer, stream = byte_tokenizer(()), io.StringIO()
-    view = LiveView(stream, tokenizer, 0.6, ["\n\nFinal answer:"])
+    view = LiveView(stream, tokenizer, ["\n\nFinal answer:"])
     for token in tokenizer.encode("é😀 Fine [red]\x1b]0;x\x07\x9b2J\r\u202e.\n\nFinal answer"):
         view(TokenEvent(0, "thinking", token, marker=False, visible=False))
     assert stream.getvalue().partition("\n")[2] == r"é😀 Fine [red]\x1b]0;x\x07\x9b2J\r\u202e."
@@ -70,8 +70,8 @@ def test_json_prints_only_the_trace(capsys):
 
 
 def test_chat_passes_on_answers_but_no_thinking(monkeypatch, capsys):
-    chats, prompt = [], Speaker.prompt
-    monkeypatch.setattr(Speaker, "prompt", lambda self, chat: chats.append(list(chat)) or prompt(self, chat))
+    chats, prompt = [], Speaker.prompt_ids
+    monkeypatch.setattr(Speaker, "prompt_ids", lambda self, chat: chats.append(list(chat)) or prompt(self, chat))
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{HARD}\n\n{EASY}\n/exit\nunread\n"))
     assert main(["chat", "--json", *FLAGS, "--tau-a", "-inf"]) == 0
     first, _ = map(json.loads, capsys.readouterr().out.splitlines())

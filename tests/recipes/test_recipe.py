@@ -17,7 +17,7 @@ from testbed import HARD, MIXED, MODELS, NAMES, encode, load
 from transformers import TextIteratorStreamer, pipeline
 
 import hf_copt
-from hf_copt.engine.model.runner import cache_keyword
+from hf_copt.engine.compat import cache_keyword
 from hf_copt.recipes.contents import REQUIREMENTS
 
 ROOT = Path(__file__).parents[2]
@@ -148,7 +148,10 @@ def test_built_pushed_and_attached_recipes_run_without_hf_copt(built, hub, tmp_p
 def test_a_built_recipe_imports_only_torch_transformers_and_flat_siblings(built):
     """Imports inside functions count too: transformers checks them all before it loads a recipe from the Hub."""
     files = list(Path(built, "custom_generate").glob("*.py"))
-    siblings, allowed = {file.stem for file in files}, {"torch", "transformers", *sys.stdlib_module_names}
+    siblings, allowed = (
+        {file.stem for file in files},
+        {"torch", "transformers", "huggingface_hub", *sys.stdlib_module_names},
+    )
     sources = [file for part in ("core", "engine") for file in (ROOT / "hf_copt" / part).rglob("[!_]*.py")]
     assert len(siblings) == len(sources) + 1
     for file in files:

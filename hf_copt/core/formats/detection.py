@@ -1,34 +1,34 @@
 """Read the thinking format, and how far the turn has got, from the tokenizer and the end of a prompt."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Literal
 
-from hf_copt.core.config import CoptConfig
 from hf_copt.core.formats.families import FAMILIES, FORMATS, PLAIN, Family
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.formats.vocabulary import Vocabulary
 
-PromptState = Literal["fresh", "open", "underway"]
+PromptState = Literal["fresh", "open", "thinking", "closed", "underway"]
 
 _TAG = r"[<\[◁][|/\w:]{0,24}(?:think|thought|reasoning)[|\w:]{0,24}[>\]▷]"
 _TAG_SIGN = re.compile(_TAG, re.IGNORECASE)
 _TEMPLATE_SIGN = re.compile(rf"{_TAG}|enable_thinking|reasoning_content|reasoning_effort", re.IGNORECASE)
 
 
-def choose_format(config: CoptConfig, vocabulary: Vocabulary, model_type: str, prompt: str) -> ThinkingFormat:
-    """The format that `config` names or that is detected, with the markers that `config` replaces."""
-    given = {
-        "skip_marker": config.end_of_thinking_text,
-        "open_marker": config.restart_think_text,
-        "close_marker": config.restart_end_think_text,
-    }
+def choose_format(
+    chosen: str | ThinkingFormat | None,
+    given: Mapping[str, str | None],
+    vocabulary: Vocabulary,
+    model_type: str,
+    prompt: str,
+) -> ThinkingFormat:
+    """The format that is `chosen` or else detected, with the markers that are `given` by the names of their fields."""
     markers = {name: text for name, text in given.items() if text is not None}
-    chosen = config.thinking_format
     base = FORMATS[chosen] if isinstance(chosen, str) else chosen or _detect(vocabulary, model_type, prompt)
     if base is None:
-        sign = _unknown_sign(vocabulary, prompt)
+        sign = _thinking_evidence(vocabulary, prompt)
         if sign and not {"open_marker", "close_marker"} <= markers.keys():
             raise ValueError(
                 f"This model seems to have a thinking mode (it uses {sign!r}), but matches no known format. Pass "
@@ -42,20 +42,39 @@ def choose_format(config: CoptConfig, vocabulary: Vocabulary, model_type: str, p
 
 
 def prompt_state(fmt: ThinkingFormat, vocabulary: Vocabulary, prompt: str) -> PromptState:
-    """`fresh`: nothing of the turn is written. `open`: only the open marker. `underway`: more than that."""
+    """How far the prompt has got into the model's turn.
+
+    `fresh`: nothing of it is written. `open`: only the open marker. `thinking`: part of a thought. `closed`: thinking
+    is over or skipped, and the answer is next. `underway`: anything else.
+    """
     if fmt.phrases:
         return "open" if prompt.rstrip().endswith(fmt.open_marker.strip()) else "fresh"
-    opener, markers = fmt.open_marker.strip(), _markers(fmt)
+    opener, *closers = markers = _markers(fmt)
     if prompt.rstrip().endswith(opener):
         return "open"
     if prompt.rstrip().endswith(fmt.tool_result_ends):
         return "fresh"
     header = (fmt.turn_header or "").strip()
     if header and header in prompt:
-        return "underway" if prompt.rpartition(header)[2].strip() else "fresh"
-    boundaries = (token for token in vocabulary.special if not any(token in marker for marker in markers))
-    turn = prompt[max([0, *(prompt.rfind(token) for token in boundaries)]) :]
-    return "underway" if any(marker in turn for marker in markers) else "fresh"
+        turn = prompt.rpartition(header)[2]
+        if not turn.strip():
+            return "fresh"
+    else:
+        boundaries = (token for token in vocabulary.special if not any(token in marker for marker in markers))
+        turn = prompt[max([0, *(prompt.rfind(token) for token in boundaries)]) :]
+        if not any(marker in turn for marker in markers):
+            return "fresh"
+    if turn.rstrip().endswith(tuple(closers)):
+        return "closed"
+    _, opened, thought = turn.rpartition(opener)
+    # Any control token ends a thought, and one before the marker may start a user's turn that only quotes it.
+    quoted = any(token in turn.partition(opener)[0] for token in _turn_tokens(fmt, vocabulary))
+    ended = any(text in thought for text in (*closers, *fmt.tool_call_openers, *vocabulary.special))
+    return "thinking" if opened and not (ended or quoted) else "underway"
+
+
+def _turn_tokens(fmt: ThinkingFormat, vocabulary: Vocabulary) -> list[str]:
+    return [token for token in vocabulary.special if token in (fmt.turn_header or "")]
 
 
 def _markers(fmt: ThinkingFormat) -> tuple[str, ...]:
@@ -81,6 +100,9 @@ def _detect(vocabulary: Vocabulary, model_type: str, prompt: str) -> ThinkingFor
 def _thinks_in(family: Family, vocabulary: Vocabulary, prompt: str) -> bool:
     """Whether there is evidence for the family's markers. Markers in the body of a prompt are none."""
     fmt, markers = family.format, _markers(family.format)
+    if family.signs:
+        evidence = f"{vocabulary.template}\n{vocabulary.tokenizer.name_or_path}"
+        return any(re.search(sign, evidence, re.IGNORECASE) for sign in family.signs)
     if prompt.rstrip().endswith(markers) or any(marker in vocabulary.template for marker in markers):
         return True
     # The vocabulary alone proves little: a model that never thinks often inherits a sibling's markers.
@@ -89,7 +111,8 @@ def _thinks_in(family: Family, vocabulary: Vocabulary, prompt: str) -> bool:
     return first_tag in vocabulary.added and (own_header or not vocabulary.template)
 
 
-def _unknown_sign(vocabulary: Vocabulary, prompt: str) -> str | None:
+def _thinking_evidence(vocabulary: Vocabulary, prompt: str) -> str | None:
+    """Text which shows that the model has a thinking mode, if there is any."""
     if found := _TEMPLATE_SIGN.search(vocabulary.template):
         return found[0]
     if found := re.search(rf"({_TAG})\s*$", prompt[-128:], re.IGNORECASE):

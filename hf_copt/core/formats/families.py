@@ -13,12 +13,14 @@ class Family:
         model_types: Prefixes of `config.model_type`.
         tails: What the template can put after the format's `turn_header`, in each of its modes.
         has_twin: Models that never think share this vocabulary and header, so those prove nothing.
+        signs: Patterns for the template or the model's name, where nothing else shows that it thinks.
     """
 
     format: ThinkingFormat
     model_types: tuple[str, ...]
     tails: tuple[str, ...] = ("",)
     has_twin: bool = False
+    signs: tuple[str, ...] = ()
 
 
 PLAIN = ThinkingFormat(
@@ -95,7 +97,9 @@ FAMILIES = (
         has_twin=True,
     ),
     Family(
-        replace(_NEMOTRON, name="nemotron_v2", turn_header="<SPECIAL_11>Assistant\n"),
+        replace(
+            _NEMOTRON, name="nemotron_v2", turn_header="<SPECIAL_11>Assistant\n", tool_call_openers=("<TOOLCALL>",)
+        ),
         ("nemotron",),
         ("<think>\n", "<think></think>"),
     ),
@@ -145,6 +149,12 @@ FAMILIES = (
         has_twin=True,
     ),
     Family(replace(_TIGHT, name="phi4", turn_header="<|im_start|>assistant<|im_sep|>"), ("phi",)),
+    Family(
+        replace(_SPACED, name="phi4_mini", turn_header="<|assistant|>"),
+        ("phi",),
+        has_twin=True,
+        signs=("an AI math expert developed by Microsoft", "phi-4-mini-(flash-)?reasoning"),
+    ),
     Family(
         replace(
             _TIGHT,

@@ -21,7 +21,7 @@ class ThinkingFormat:
             prompt has opened or closed thinking. Without it, only markers after the last special token do.
         phrases: The markers are ordinary phrases and the template has no thinking block, so only the answer is
             returned.
-        tool_call_openers: Single tokens that start a tool call. Inside thinking, the close marker is put before them.
+        tool_call_openers: Text that starts a tool call. Inside thinking, the close marker is put before them.
         tool_call_closers: Text with which the model leaves thinking for a tool call instead of an answer.
         tool_call_ends: Single tokens that end a tool call, and with it the turn.
         tool_result_ends: Text that ends a tool's result, after which a turn starts with no header.

@@ -16,6 +16,7 @@ class Markers:
         before_close, after_close: The whitespace of the full closing sequence.
         draft_lead: What the transcript holds before an accepted draft.
         thinking_lead: What it holds before thinking.
+        tool_openers: Those that are one token. `long_openers` are the others, as text.
         tool_skip: The marker that a draft may take instead of `skip`, if the prompt offers tools.
     """
 
@@ -29,6 +30,7 @@ class Markers:
     thinking_lead: list[int]
     tool_skip: list[int]
     tool_openers: frozenset[int]
+    long_openers: tuple[str, ...]
     tool_ends: frozenset[int]
 
     @property
@@ -64,18 +66,19 @@ def encode_markers(fmt: ThinkingFormat, vocabulary: Vocabulary, prompt: str, voc
         close=close,
         before_close=encode(fmt.before_close),
         after_close=encode(fmt.after_close),
-        draft_lead=[] if fmt.phrases else encode(_before_skip(fmt, prompt, opened)) + skip,
+        draft_lead=[] if fmt.phrases else encode(answer_lead(fmt, vocabulary, prompt)) + skip,
         thinking_lead=[] if opened else encode(fmt.before_open) + opener,
         tool_skip=encode(fmt.tool_skip_marker) if fmt.tool_skip_marker and offers_tools else [],
         tool_openers=single_tokens(fmt.tool_call_openers),
+        long_openers=tuple(text for text in fmt.tool_call_openers if text not in vocabulary.added),
         tool_ends=single_tokens(fmt.tool_call_ends),
     )
 
 
-def _before_skip(fmt: ThinkingFormat, prompt: str, opened: bool) -> str:
+def answer_lead(fmt: ThinkingFormat, vocabulary: Vocabulary, prompt: str) -> str:
     """The text that makes `prompt + text + skip marker` hold one empty block."""
     block = fmt.block
-    if opened:
+    if prompt_state(fmt, vocabulary, prompt) == "open":
         _, found, rest = block.partition(fmt.open_marker.strip())
         block = rest.removeprefix(prompt[len(prompt.rstrip()) :]) if found else fmt.close_marker
     if fmt.skip.strip().startswith(fmt.open_marker.strip()):

@@ -1,72 +1,89 @@
-"""The little that decoding needs of a tokenizer, and where that tokenizer comes from."""
+"""The little that decoding needs of a tokenizer."""
 
-import threading
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary
-
-from transformers import AutoTokenizer
 
 PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-
-_loaded: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_loading = threading.Lock()
-
-
-def tokenizer_of(model: Any) -> Any:
-    """The tokenizer saved with `model`, loaded once. It never uses the network."""
-    remedy = "Pass it to the call: generate(..., tokenizer=tokenizer)."
-    if not model.name_or_path:
-        raise ValueError(f"The tokenizer is needed, and this model has no path to load one from. {remedy}")
-    with _loading:
-        if model not in _loaded:
-            revision = getattr(model.config, "_commit_hash", None)
-            try:
-                tokenizer = AutoTokenizer.from_pretrained(
-                    model.name_or_path, revision=revision, local_files_only=True, trust_remote_code=False
-                )
-            except (OSError, ValueError) as error:
-                raise ValueError(f"No tokenizer could be loaded from {model.name_or_path!r}. {remedy}") from error
-            # Without its files a tokenizer still loads, and knows only its special tokens.
-            if len(tokenizer) <= len(tokenizer.all_special_tokens):
-                raise ValueError(f"There is no tokenizer in {model.name_or_path!r}. {remedy}")
-            _loaded[model] = tokenizer
-        return _loaded[model]
+_REPLY = "hf-copt's stand-in for a reply"
 
 
 class Vocabulary:
     """Text to ids and back, with no special token added or skipped."""
 
-    def __init__(self, tokenizer: Any, model: Any = None) -> None:
-        """Without a `tokenizer`, `model`'s is loaded when one is first needed."""
-        self._given, self._model = tokenizer, model
+    def __init__(self, tokenizer: Any, load: Callable[[], Any] | None = None) -> None:
+        """Without a `tokenizer`, `load` is called when one is first needed."""
+        self._given, self._load = tokenizer, load
         self._pieces: dict[int, str] = {}
+        self._follow_ups: dict[str, str | None] = {}
 
     @cached_property
     def tokenizer(self) -> Any:
-        if self._given is None:
-            return tokenizer_of(self._model)
+        if self._given is None and self._load is not None:
+            return self._load()
         # A multimodal processor holds its tokenizer.
         for tokenizer in (self._given, getattr(self._given, "tokenizer", None)):
-            if hasattr(tokenizer, "get_added_vocab"):
+            if hasattr(tokenizer, "convert_tokens_to_ids"):
                 return tokenizer
         raise TypeError(f"`tokenizer` must be a transformers tokenizer or processor, but is {self._given!r}.")
 
     @cached_property
     def template(self) -> str:
-        return str(getattr(self._given, "chat_template", None) or self.tokenizer.chat_template or "")
+        return str(getattr(self._given, "chat_template", None) or getattr(self.tokenizer, "chat_template", None) or "")
+
+    @cached_property
+    def _spells_control_tokens(self) -> bool:
+        """False for mistral-common, which has its chat format in code, and never reads a control token from text."""
+        return hasattr(self.tokenizer, "get_added_vocab")
+
+    @property
+    def has_chat_format(self) -> bool:
+        return bool(self.template) or not self._spells_control_tokens
 
     @cached_property
     def added(self) -> dict[str, int]:
-        return dict(self.tokenizer.get_added_vocab())
+        if self._spells_control_tokens:
+            return dict(self.tokenizer.get_added_vocab())
+        return dict(zip(self.tokenizer.all_special_tokens, self.tokenizer.all_special_ids, strict=True))
 
     @cached_property
     def special(self) -> list[str]:
+        if not self._spells_control_tokens:
+            return list(self.added)
         return [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+
+    def follow_up(self, question: str) -> str | None:
+        """The text from the end of a reply to the start of the next, if the user asks `question` in between.
+
+        `None` if there is no chat format, or it cannot hold such a chat.
+        """
+        if question not in self._follow_ups:
+            turns = zip(("user", "assistant", "user"), ("?", _REPLY, question), strict=True)
+            _, found, rest = self._render([{"role": role, "content": text} for role, text in turns]).partition(_REPLY)
+            self._follow_ups[question] = rest if found else None
+        return self._follow_ups[question]
+
+    def _render(self, chat: list[dict[str, str]]) -> str:
+        if not self._spells_control_tokens:
+            return self.decode(self.tokenizer.apply_chat_template(chat, return_dict=False))
+        if not self.template:
+            return ""
+        options = {} if self.tokenizer.chat_template else {"chat_template": self.template}
+        try:
+            return str(self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **options))
+        except Exception as error:
+            # A template is a program, and may insist on another shape of chat. The caller's own chat is not at fault.
+            if isinstance(error, TypeError) or type(error).__module__.startswith("jinja2"):
+                return ""
+            raise
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def knows(self, token: int) -> bool:
+        # `len` of a fast tokenizer is slow, and most tokens lie below the added ones.
+        return bool(token < self.tokenizer.vocab_size or self.piece(token))
 
     def piece(self, token: int) -> str:
         if token not in self._pieces:
@@ -75,9 +92,17 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int] | None:
         """The ids of `text`, or `None` if the tokenizer cannot spell it."""
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=False) if text else []
+        ids = self._encode(text) if text else []
         unknown = self.tokenizer.unk_token_id in ids and self.tokenizer.unk_token not in text
         return None if unknown or "".join(self.decode(ids).split()).lower() != "".join(text.split()).lower() else ids
+
+    def _encode(self, text: str) -> list[int]:
+        if self._spells_control_tokens:
+            return list(self.tokenizer.encode(text, add_special_tokens=False))
+        ids: list[int] = []
+        for part in filter(None, re.split(f"({'|'.join(map(re.escape, self.added))})", text)):
+            ids += [self.added[part]] if part in self.added else self.tokenizer.encode(part, add_special_tokens=False)
+        return ids
 
     def without_leading_space(self, token: int) -> list[int]:
         """Tokens for the same text less its leading whitespace, or the token itself if there are none."""

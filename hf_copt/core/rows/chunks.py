@@ -1,19 +1,25 @@
 """The chunks after a rejection, whose scores show or hide the draft."""
 
 from hf_copt.core.events import ChunkEvent
-from hf_copt.core.rows.state import Progress, Replay
+from hf_copt.core.rows.state import RowState, ScoreRequest
 
 CHUNKS_PER_DRAFT = 4
 
 
 class Chunks:
-    """Counts chosen tokens from `start` on, and asks for a replay whenever a chunk is full."""
+    """Counts chosen tokens from `start` on, and asks for a replay whenever a chunk is full.
 
-    def __init__(self, row: Progress) -> None:
-        self._row = row
+    Attributes:
+        switches: The indices in the raw stream of the tokens that were the first to be fed after the draft was
+            shown, hidden again, shown again, and so on.
+    """
+
+    def __init__(self, state: RowState) -> None:
+        self._state = state
         self.size = self._length = 0
         self.scores: list[float | None] = []
         self.visibility: list[bool] = []
+        self.switches: list[int] = []
 
     def start(self, draft_length: int) -> None:
         self.size = max(1, draft_length // CHUNKS_PER_DRAFT)
@@ -21,22 +27,24 @@ class Chunks:
     def restart(self) -> None:
         """The next chunk follows the last token of the raw stream. One that was under way is dropped."""
         if self.size:
-            self._row.anchor, self._length = len(self._row.raw) - 1, 0
+            self._state.begin_span(len(self._state.raw) - 1)
+            self._length = 0
 
     def count(self) -> None:
         self._length += 1
         if self._length != self.size:
             return
-        if self._row.anchor is None:
+        if self._state.anchor is None:
             self.resolve(None)
         else:
-            self._row.due = Replay(self._row.anchor, self.size)
+            self._state.request_score(ScoreRequest(self._state.anchor, self.size + 1, replayed=self.size))
 
     def resolve(self, kappa: float | None) -> None:
-        row = self._row
-        if kappa is not None:
-            row.visible = kappa < row.rules.config.tau_r
+        state = self._state
+        if kappa is not None and state.visible != (kappa < state.rules.config.tau_r):
+            state.visible = not state.visible
+            self.switches.append(len(state.raw) - 1)
         self.scores.append(kappa)
-        self.visibility.append(row.visible)
+        self.visibility.append(state.visible)
         self.restart()
-        row.emit(ChunkEvent(row.index, kappa, row.visible))
+        state.emit(ChunkEvent(state.index, kappa, state.visible))

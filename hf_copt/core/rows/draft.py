@@ -1,37 +1,47 @@
 """A row's draft, from the skip marker to the verdict."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 from hf_copt.core.events import VerdictEvent
 from hf_copt.core.formats.markers import Markers
-from hf_copt.core.rows.state import Progress, Replay
+from hf_copt.core.formats.turns import SelfCheck
+from hf_copt.core.gates import Draft, SpanScores, accepts, score_draft
+from hf_copt.core.rows.state import PhaseText, RowState, ScoreRequest
+from hf_copt.core.share import is_share
 from hf_copt.core.trace import FinishReason, Verdict
 
 
-class Draft:
+class DraftPhase:
     """Takes tokens until it has a `verdict`. If it stands, the row is then finished.
 
     Attributes:
         allowed: The only tokens that may follow the forced ones, where the skip marker has an alternative.
         skip_length: How many tokens of the raw stream precede the draft.
         steps: The length of the raw stream at the verdict.
-        ended: Whether an end token or a stop string ended the draft, and so is no part of it.
+        ended: Whether an end token or a stop string ended the draft.
+        scores: By the name of each gate that could score it.
         budget_wanted: The budget that would have let a rejection stand, if the budget overrode one.
     """
 
-    def __init__(self, row: Progress, markers: Markers) -> None:
-        self._row, self._markers, self._rules = row, markers, row.rules
-        self.ids = row.text
+    def __init__(self, state: RowState, markers: Markers, self_check: SelfCheck | None) -> None:
+        self._state, self._markers, self._rules, self._self_check = state, markers, state.rules, self_check
+        self.text = PhaseText(state.rules)
         self.verdict: Verdict | None = None
-        self.kappa: float | None = None
-        self.logprob: float | None = None
+        self.scores: dict[str, float] = {}
         self.allowed: list[int] | None = None
         self.budget_wanted: int | None = None
-        self.rejected = self.past_cap = False
+        self.rejected = self.past_cap = self._calls_tool = False
         self.skip_length = self.steps = 0
         self._ending: FinishReason | None = None
         self._lead: list[int] = []
+        self._returned: int | None = None  # how many of its tokens the transcript has, once it has the lead
+        tau_a = self._rules.config.tau_a
+        self._share: Any = tau_a if is_share(tau_a) else None
+        self._threshold = tau_a if isinstance(tau_a, float) else None
 
+        state.enter("draft")
         skip, other, lead = markers.skip, markers.tool_skip, markers.draft_lead
         fork = next((i for i, (a, b) in enumerate(zip(skip, other, strict=False)) if a != b), None)
         if fork is None:
@@ -41,48 +51,60 @@ class Draft:
             self.allowed = [skip[fork], other[fork]]
 
     @property
+    def ids(self) -> list[int]:
+        return self.text.ids
+
+    @property
     def ended(self) -> bool:
         return self._ending is not None
+
+    @property
+    def score(self) -> float | None:
+        return self.scores.get(self._rules.gates[0].name)
 
     @property
     def returned_length(self) -> int:
         """How many tokens the row would return if the draft stood now."""
         if not self._markers.format.phrases:
             return len(self._lead) + len(self.ids)
-        return 0 if self._row.text_start is None else len(self.ids) - self._row.text_start
+        return 0 if self.text.start is None else len(self.ids) - self.text.start
 
     @property
     def thinking_budget(self) -> int:
-        hidden = 0 if self._rules.config.show_draft == "never" else len(self._row.raw)
-        return min(self._rules.max_new_tokens, self._row.positions_left - hidden)
+        hidden = 0 if self._rules.config.show_draft == "never" else len(self._state.raw)
+        return min(self._rules.max_new_tokens, self._state.positions_left - hidden)
 
-    def can_think(self) -> bool:
-        rules = self._rules
-        return not rules.config.ensure_answer or rules.can_think(self._markers, len(self.ids), self.thinking_budget)
+    def can_think(self, length: int | None = None) -> bool:
+        """Whether there is room to think after a draft of this `length`, or of the present one."""
+        rules, length = self._rules, len(self.ids) if length is None else length
+        return not rules.config.ensure_answer or rules.can_think(self._markers, length, self.thinking_budget)
 
     def choose_marker(self, choice: int) -> None:
         """Take one of the `allowed` tokens, and force the rest of its marker."""
-        row, markers = self._row, self._markers
-        row.calling_tool, self.allowed = choice != markers.skip[len(row.raw)], None
-        rest = (markers.tool_skip if row.calling_tool else markers.skip)[len(row.raw) :]
+        state, markers = self._state, self._markers
+        state.calling_tool = self._calls_tool = choice != markers.skip[len(state.raw)]
+        self.allowed = None
+        rest = (markers.tool_skip if self._calls_tool else markers.skip)[len(state.raw) :]
         self._force(rest, rest, complete=True)
 
     def take(self, token: int) -> None:
-        row = self._row
+        state = self._state
         if not self.ids:
-            row.anchor = len(row.raw)
-        row.append(token, marker=token in row.end_ids)
-        if token in row.end_ids:
+            state.begin_span(len(state.raw))
+        state.append(token, marker=token in state.end_ids)
+        if token in state.end_ids:
             self._judge("eos")
             return
-        row.add_text(token)
-        if row.at_stop_string():
+        self.text.add(token)
+        if self.text.at_stop_string():
             self._judge("stop")
-        elif row.in_loop():
+        elif state.in_loop(self.ids):
             if self.can_think():
                 self._decide("loop", rejected=True)
             else:
                 self.accept("loop", "repeated_block")
+        elif self._rules.streaming and self._will_stand():
+            self._return_text()
 
     def check_cap(self) -> None:
         if self.past_cap or not 0 < self._rules.config.draft_max_new_tokens <= len(self.ids):
@@ -91,48 +113,88 @@ class Draft:
             self._decide("cap", rejected=True)
         else:
             self._want_budget()
-            self.past_cap, self._row.anchor = True, None
+            self.past_cap = True
+            self._state.begin_span(None)
 
-    def resolve(self, kappa: float | None, logprob: float) -> None:
-        self.kappa, self.logprob = kappa, logprob
-        tau = self._rules.config.tau_a
-        if kappa is None:
+    def resolve(self, span: SpanScores) -> None:
+        rules = self._rules
+        if self._self_check and span.no_log_odds is None:
+            span = replace(span, no_log_odds=math.nan)  # the model had no positions left for the question
+        draft = Draft(rules.vocabulary.decode(self.ids).strip(), list(self.ids), list(span.hard), self._state.index)
+        self.scores = score_draft(rules.gates, draft, span)
+        if self.score is None:
             self.accept("too_short")
-        # A score that is not a number comes from an overflow, and vouches for nothing.
-        elif kappa <= tau or tau == math.inf:
+            return
+        if self._share is not None:
+            self._threshold = self._share._threshold(rules.gates[0].name, self.score)
+        if self._threshold is not None and accepts(self.score, self._threshold):
             self.accept("score")
         else:
             self._reject_if_affordable("score")
 
     def accept(self, verdict: Verdict, cut_by: FinishReason = "token_limit") -> None:
         """Return the draft as the answer. `cut_by` is why the row ends if the draft has not ended by itself."""
-        row = self._row
+        state = self._state
         self._decide(verdict, rejected=False)
-        row.transcript.add(self._lead)
-        for token in self.ids:
-            row.transcript.add_answer(token)
+        self._return_text()
         if self._ending == "eos":
-            row.transcript.add_end(row.raw[-1])
-        row.phase = "answer"
-        row.finish(self._ending or cut_by)
+            state.transcript.add_end(state.raw[-1], len(state.raw) - 1)
+        state.enter("answer")
+        state.finish(self._ending or cut_by)
+
+    def stand_in(self) -> bool:
+        """Return a rejected draft as the answer after all, if it is whole. Thinking must have been closed."""
+        if not self.ended or self.text.start is None or self._calls_tool or self._state.calling_tool:
+            return False
+        self._return_from(self.text.start)
+        return True
+
+    def _will_stand(self) -> bool:
+        """Whether nothing can reject the draft any more."""
+        if self.text.start is None:
+            return False
+        cap = self._rules.config.draft_max_new_tokens
+        capped = 0 < cap < self._rules.max_new_tokens and self.can_think(cap)
+        return not self.can_think() or (self._threshold == math.inf and not capped and self._rules.loops is None)
+
+    def _return_text(self) -> None:
+        if self._returned is None:
+            self._state.transcript.add(self._lead)
+        self._return_from(self._returned or 0)
+        self._returned = len(self.ids)
+
+    def _return_from(self, first: int) -> None:
+        for index in range(first, len(self.ids)):
+            self._state.add_answer(self.ids[index], self.skip_length + index)
 
     def _force(self, tokens: list[int], lead: list[int], complete: bool) -> None:
         space = self._markers.after_close if complete and self._rules.constrained else []
-        self._row.forced += tokens + space
+        self._state.force(tokens + space)
         self.skip_length += len(tokens + space)
         self._lead += lead + ([] if self._markers.format.phrases else space)
 
     def _judge(self, ending: FinishReason) -> None:
         self._ending = ending
-        length = len(self._row.raw) - 1 - self.skip_length
-        if self._row.text_start is None and self._rules.config.ensure_answer:
+        if self.text.start is None and self._rules.config.ensure_answer:
             self._reject_if_affordable("blank")
         elif self.past_cap:
             self.accept("budget")
-        elif length < 1:
+        elif self.ids:
+            self._state.request_score(self._score_request())
+        elif self._rules.gates[0].name == "kappa" or self._threshold == math.inf:
             self.accept("too_short")
         else:
-            self._row.due = Replay(self.skip_length, length - 1)
+            self._reject_if_affordable("blank")
+
+    def _score_request(self) -> ScoreRequest:
+        state, check = self._state, self._self_check
+        if check and self._ending == "stop":  # this ending token is part of the text
+            check = replace(check, question=(state.raw[-1], *check.question))
+        if check and len(state.raw) - 1 + len(check.question) > state.positions_left:
+            check = None
+        fed = len(state.raw) - 1 - self.skip_length
+        replayed = max(0, fed - 1) if "soft" in self._rules.needs else 0
+        return ScoreRequest(self.skip_length, len(self.ids), replayed, check)
 
     def _reject_if_affordable(self, verdict: Verdict) -> None:
         if self.can_think():
@@ -146,9 +208,13 @@ class Draft:
         if wanted > self._rules.max_new_tokens:
             self.budget_wanted = wanted
         else:
-            self._row.out_of_positions = True
+            self._state.out_of_positions = True
 
     def _decide(self, verdict: Verdict, rejected: bool) -> None:
-        row = self._row
-        self.verdict, self.rejected, self.steps, row.anchor = verdict, rejected, len(row.raw), None
-        row.emit(VerdictEvent(row.index, not rejected, verdict, self.kappa))
+        state = self._state
+        self.verdict, self.rejected, self.steps = verdict, rejected, len(state.raw)
+        state.begin_span(None)
+        if self._share is not None and verdict != "interrupted":
+            self._share._count(rejected)
+        gate, kappa = self._rules.gates[0].name, self.scores.get("kappa")
+        state.emit(VerdictEvent(state.index, not rejected, verdict, kappa, gate, self.score, self._threshold))

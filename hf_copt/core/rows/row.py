@@ -1,59 +1,117 @@
 """One row's way through draft, verdict, thinking and answer. Plain Python: no model and no tensors.
 
-Each step the loop calls `advance` with the sampler's choice, and feeds the model the token that it returns. If `due`
-is then set, the loop scores that replay and passes the result to `resolve` before it feeds the token.
+Each step a back end calls `advance` with the sampler's choice, and feeds the model the token that it returns. If `due`
+is then set, it measures that span and passes the result to `resolve` before it feeds the token.
 """
 
+from hf_copt.core.events import Phase
+from hf_copt.core.formats.detection import PromptState
 from hf_copt.core.formats.markers import Markers
+from hf_copt.core.formats.turns import SelfCheck
+from hf_copt.core.gates import SpanScores
 from hf_copt.core.rows.chunks import Chunks
-from hf_copt.core.rows.draft import Draft
+from hf_copt.core.rows.draft import DraftPhase
 from hf_copt.core.rows.rules import Rules
-from hf_copt.core.rows.state import Progress
-from hf_copt.core.rows.thinking import Thinking
-from hf_copt.core.trace import CoptTrace, FinishReason
+from hf_copt.core.rows.state import RowState, ScoreRequest
+from hf_copt.core.rows.thinking import ThinkingPhase
+from hf_copt.core.trace import COMPLETED, CoptTrace, FinishReason
 
 
-class Row(Progress):
-    """One sequence. Without `markers` it has no draft, and is decoded in the ordinary way, as one answer."""
+class Row:
+    """One sequence.
 
-    def __init__(self, index: int, rules: Rules, markers: Markers | None, positions_left: int) -> None:
-        super().__init__(index, rules, markers, positions_left)
-        self.markers = markers
-        self.draft = Draft(self, markers) if markers else None
-        self.chunks = Chunks(self)
-        self._thinking: Thinking | None = None
+    It has a draft if its prompt is `fresh` or `open`. Otherwise it is decoded in the ordinary way, but any thinking is
+    still capped and kept apart from the answer. Without `markers`, everything is the answer.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        rules: Rules,
+        markers: Markers | None,
+        positions_left: int,
+        prompt: PromptState = "fresh",
+        self_check: SelfCheck | None = None,
+    ) -> None:
+        self.state = state = RowState(index, rules, markers, positions_left)
+        self.index, self.rules, self.markers, self.self_check = index, rules, markers, self_check
+        self.raw, self.transcript = state.raw, state.transcript
+        self.chunks = Chunks(state)
+        self.draft: DraftPhase | None = None
+        self._thinking: ThinkingPhase | None = None
+        self._draft_stood_in = False
+        self._may_add_nothing = markers is None or prompt == "underway"
+        if markers and prompt in ("fresh", "open"):
+            self.draft = DraftPhase(state, markers, self_check)
+        elif markers and prompt == "thinking":
+            self._thinking = ThinkingPhase(state, markers, self.chunks, None)
+            self._thinking.check_length()
+        else:
+            state.start_answer(after_marker=False)
 
     @property
-    def _drafting(self) -> Draft | None:
-        return self.draft if self.phase == "draft" else None
+    def phase(self) -> Phase:
+        return self.state.phase
 
     @property
-    def _still_thinking(self) -> Thinking | None:
-        return self._thinking if self.phase == "thinking" else None
+    def done(self) -> bool:
+        return self.state.finish_reason is not None
+
+    @property
+    def due(self) -> ScoreRequest | None:
+        return self.state.due
+
+    @property
+    def forced(self) -> bool:
+        """Whether the next token is decided already."""
+        return bool(self.state.forced)
+
+    @property
+    def text(self) -> list[int]:
+        """The chosen tokens of the present phase."""
+        return (self._drafting or self._still_thinking or self.state.answer).ids
+
+    @property
+    def at_first_word(self) -> bool:
+        """Whether the next token would be the first of a draft's or an answer's text."""
+        text = self._drafting.text if self._drafting else self.state.answer
+        return self.phase != "thinking" and (text.start is None or not text.ids)
+
+    @property
+    def _drafting(self) -> DraftPhase | None:
+        return self.draft if self.state.phase == "draft" else None
+
+    @property
+    def _still_thinking(self) -> ThinkingPhase | None:
+        return self._thinking if self.state.phase == "thinking" else None
 
     @property
     def draft_steps(self) -> int:
         return self.draft.steps if self.draft else 0
 
     @property
+    def rejected(self) -> bool:
+        return self.draft is not None and self.draft.rejected
+
+    @property
     def just_rejected(self) -> bool:
         """Whether the last token of `raw` is the ending token of a rejected draft."""
-        return self._thinking is not None and len(self.raw) == self.draft_steps
+        return self.rejected and len(self.raw) == self.draft_steps
 
     @property
     def thinks_from_prompt(self) -> bool:
         """Whether thinking would start from the logits at the prompt's end, since the prompt has opened it."""
-        return self.markers is not None and not self.markers.open
+        return self.draft is not None and self.markers is not None and not self.markers.open
 
     @property
     def scores_ahead(self) -> bool:
-        """Whether this row may still ask for a replay."""
+        """Whether this row may still ask for a score."""
         return not self._drafting.past_cap if self._drafting else self.chunks.size > 0
 
     @property
     def history(self) -> list[int]:
         """What logits processors see after the prompt."""
-        return self.raw[self.draft_steps :] if self._thinking else self.raw
+        return self.raw[self.draft_steps :] if self.rejected else self.raw
 
     @property
     def returned_length(self) -> int:
@@ -68,18 +126,19 @@ class Row(Progress):
     @property
     def constrained(self) -> bool:
         """Whether a constraint applies to the next token."""
-        return self.phase != "thinking" and not (self.forced or self.allowed or self.calling_tool)
+        return self.phase != "thinking" and not (self.forced or self.allowed or self.state.calling_tool)
 
     def vetoes(self, token: int) -> bool:
         """Whether the sampler must choose again, because `token` would break the transcript."""
-        if self.markers is None or not self.rules.config.ensure_answer or self.forced or self.allowed:
+        if self.markers is None or not (self.draft or self._thinking):
             return False
-        if token in self.end_ids:
-            final = not self._drafting.can_think() if self._drafting else self.phase == "answer"
-            return final and self.text_start is None
+        if not self.rules.config.ensure_answer or self.forced or self.allowed:
+            return False
+        if token in self.state.end_ids:
+            return self.at_first_word and not (self._drafting and self._drafting.can_think())
         fmt = self.markers.format
         # A tool call in a channel of its own may be a preamble, which the final channel then follows.
-        if fmt.phrases or (self.calling_tool and fmt.tool_call_closers):
+        if fmt.phrases or (self.state.calling_tool and fmt.tool_call_closers):
             return False
         banned = [fmt.open_marker.strip()] + ([] if self.phase == "thinking" else [fmt.close_marker.strip()])
         return self.rules.vocabulary.completed(banned, self.text, token) is not None
@@ -91,7 +150,7 @@ class Row(Progress):
         elif self._still_thinking and not self.forced:
             choice = self._still_thinking.intercept(choice)
         if self.forced:
-            self._take_forced(self.forced.popleft())
+            self._take_forced(self.state.forced.popleft())
         elif self._drafting:
             self._drafting.take(choice)
         elif self._still_thinking:
@@ -101,77 +160,120 @@ class Row(Progress):
         self._settle()
         return self.raw[-1]
 
-    def resolve(self, kappa: float, logprob: float) -> None:
-        """Take the score of the replay that was `due`, and the mean hard log-probability of its tokens."""
-        replay, self.due = self.due, None
+    def resolve(self, scores: SpanScores) -> None:
+        """Take what was measured for the request that was `due`."""
+        self.state.due = None
         if self._drafting:
-            self._drafting.resolve(kappa if replay and replay.count else None, logprob)
+            self._drafting.resolve(scores)
             self._settle()
         else:
-            self.chunks.resolve(kappa)
+            self.chunks.resolve(scores.kappa)
 
     def interrupt(self, reason: FinishReason) -> None:
-        """End now: return the draft so far, or close the thinking block."""
+        """End now. A draft is returned as far as it has got; a rejected one, if there is no other answer."""
         if self._drafting:
             self._drafting.accept("interrupted", reason)
             return
         if self._still_thinking:
             self._still_thinking.close("interrupted")
-        self.finish(reason)
+        self._fall_back_on_draft()
+        self.state.finish(reason)
 
-    def stop_at(self, length: int) -> None:
+    def stop_at(self, length: int, reason: FinishReason = "stop") -> None:
         """A stopping criterion fired when it had seen `length` tokens of the answer."""
-        ended_there = self.finish_reason == "eos" and length == self.transcript.answer_length
-        del self.text[max(0, len(self.text) - self.transcript.cut_answer(length)) :]
-        self.finish_reason, self.due = "eos" if ended_there else "stop", None
+        state = self.state
+        if self._drafting:  # it was being streamed
+            self._drafting.accept("interrupted")
+        ended_there = state.finish_reason == "eos" and length == len(self.transcript.watched)
+        del state.answer.ids[max(0, len(state.answer.ids) - self.transcript.cut_answer(length)) :]
+        if not (ended_there or self._draft_stood_in):
+            state.finish_reason, state.due = reason, None
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """Why the row ended, if it has. One that has nothing to show did not come to its own end."""
+        reason = self.state.finish_reason
+        # A tool call may end a turn inside thinking.
+        if reason not in COMPLETED or self._may_add_nothing or self.phase == "thinking" or self._answer_text():
+            return reason
+        return "no_answer"
 
     def trace(self) -> CoptTrace:
-        draft, thinking, decode = self.draft, self._thinking, self.rules.vocabulary.decode
+        draft, thinking, reason = self.draft, self._thinking, self.finish_reason
         verdict = draft.verdict if draft else "no_draft"
-        if self.finish_reason is None or verdict is None:
+        if reason is None or verdict is None:
             raise RuntimeError("A row has a trace only once it has finished.")
-        draft_ids, accepted = draft.ids if draft else [], draft is not None and not draft.rejected
-        answer = thinking.text if thinking and thinking.math else decode(self.transcript.answer_ids).strip()
+        draft_ids, scores = (draft.ids, draft.scores) if draft else ([], {})
+        answer, accepted = self._answer_text(), draft is not None and not draft.rejected
         return CoptTrace(
-            draft=answer if accepted else decode(draft_ids).strip(),
+            draft=answer if accepted else self.rules.vocabulary.decode(draft_ids).strip(),
             thinking=thinking.text if thinking else "",
             answer=answer,
             accepted=accepted,
             verdict=verdict,
-            kappa_a=draft.kappa if draft else None,
-            draft_logprob=draft.logprob if draft else None,
+            gate=self.rules.gates[0].name,
+            score=draft.score if draft else None,
+            scores=scores,
+            kappa_a=scores.get("kappa"),
+            draft_logprob=-scores["logprob"] if "logprob" in scores else None,
             kappa_r=self.chunks.scores,
             visible=self.chunks.visibility,
             thinking_end=thinking.end if thinking else None,
-            finish_reason=self.finish_reason,
+            finish_reason=reason,
             raw_ids=self.raw,
             draft_steps=self.draft_steps,
-            draft_tokens=len(draft_ids),
+            draft_tokens=len(self.state.answer.ids if accepted else draft_ids),
             thinking_tokens=len(thinking.ids) if thinking else 0,
-            answer_tokens=0 if self.phase == "thinking" else len(self.text),
+            answer_tokens=len(self.state.answer.ids),
             total_tokens=len(self.raw),
         )
 
+    def _answer_text(self) -> str:
+        if self._thinking and self._thinking.math:
+            return self._thinking.text
+        return self.rules.vocabulary.decode(self.transcript.answer_ids).strip()
+
+    def _fall_back_on_draft(self) -> bool:
+        if self.draft and self._thinking and not self._thinking.math and self.at_first_word:
+            self._draft_stood_in = self.draft.stand_in()
+        return self._draft_stood_in
+
     def _take_forced(self, token: int) -> None:
-        self.append(token, marker=not (self.markers and token in self.markers.tool_openers))
+        state = self.state
+        # The opener of a tool call is forced after the closing sequence, and is text.
+        state.append(token, marker=not (state.calling_tool and len(state.forced) < len(state.answer.ids)))
         self.chunks.restart()
         if self._thinking and self._thinking.math_ending and not self.forced:
-            self.transcript.add_end(token)
-            self.finish(self._thinking.math_ending)
+            self.transcript.add_end(token, None)
+            state.finish(self._thinking.math_ending)
 
     def _take_answer(self, token: int) -> None:
-        self.append(token, marker=token in self.end_ids)
-        if token in self.end_ids:
-            self.transcript.add_end(token)
-            self.finish("eos")
-            return
-        self.add_answer([token])
-        if self.at_stop_string():
-            self.finish("stop")
-        elif self.in_loop():
-            self.finish("repeated_block")
+        state = self.state
+        if token in state.end_ids:
+            source = state.append(token, marker=True)
+            # It was vetoed, yet nothing else was allowed.
+            stood_in = self.rules.config.ensure_answer and self._fall_back_on_draft()
+            self.transcript.add_end(token, source)
+            state.finish("no_answer" if stood_in else "eos")
+        elif self.markers and self._opens_thinking(token, self.markers):
+            source = state.append(token, marker=True)
+            self._thinking = ThinkingPhase(state, self.markers, self.chunks, None)
+            self.transcript.add([token], source)
+            self._may_add_nothing = False
+            state.spent += 1
         else:
-            self.chunks.count()
+            state.add_answer(token, state.append(token, marker=False))
+            if state.answer.at_stop_string():
+                state.finish("stop")
+            elif state.in_loop(state.answer.ids):
+                state.finish("repeated_block")
+            else:
+                self.chunks.count()
+
+    def _opens_thinking(self, token: int, markers: Markers) -> bool:
+        if self.draft or self._thinking:
+            return False
+        return self.rules.vocabulary.completed([markers.format.open_marker.strip()], self.text, token) is not None
 
     def _settle(self) -> None:
         """Apply the limits, and open thinking if the draft has been rejected."""
@@ -184,30 +286,36 @@ class Row(Progress):
                 draft.check_cap()
             if not draft.rejected:
                 return
+            if self.rules.draft_only:
+                self.state.enter("answer")
+                self.state.finish("cancelled")
+                return
             self._open_thinking(draft, self.markers)
         thinking = self._still_thinking
         if self._exhausted():
             if thinking:
                 thinking.cut_off()
-            self.finish("token_limit")
+            self.state.finish("token_limit")
         elif thinking:
             thinking.check_length()
 
-    def _open_thinking(self, draft: Draft, markers: Markers) -> None:
-        self.budget = draft.thinking_budget
+    def _open_thinking(self, draft: DraftPhase, markers: Markers) -> None:
+        state = self.state
+        state.budget = draft.thinking_budget
         if self.rules.config.show_draft == "never":
-            self.positions_left += len(self.raw)
+            state.positions_left += len(self.raw)
         else:
             self.chunks.start(len(self.raw) - 1 if draft.ended else len(draft.ids))
-        self._thinking = Thinking(self, markers, self.chunks, len(draft.ids))
+        self._thinking = ThinkingPhase(state, markers, self.chunks, len(draft.ids))
 
     def _exhausted(self) -> bool:
+        state = self.state
         if self.draft and not self.rules.config.ensure_answer:
-            used = len(self.raw) - self.draft.skip_length
-            budget = self.rules.max_new_tokens
+            used, budget = len(self.raw) - self.draft.skip_length, self.rules.max_new_tokens
         else:
             # Leading whitespace that `plain` does not return counts too, or a blank draft would have no end.
-            used, budget = max(self.returned_length, len(self.text)) if self._drafting else self.spent, self.budget
-        at_last_position = len(self.raw) >= self.positions_left
-        self.out_of_positions |= (at_last_position or used >= budget) and used < self.rules.max_new_tokens
+            used = max(self.returned_length, len(self.text)) if self._drafting else state.spent
+            budget = state.budget
+        at_last_position = len(self.raw) >= state.positions_left
+        state.out_of_positions |= (at_last_position or used >= budget) and used < self.rules.max_new_tokens
         return at_last_position or used >= budget

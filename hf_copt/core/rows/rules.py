@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.markers import Markers
 from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.gates import Gate, Need, find_gate
 
 MIN_ANSWER_TOKENS = 16
 ANSWER_SHARE = 5  # by default the answer's reserve is at most a fifth of the budget
@@ -21,6 +23,9 @@ class Rules:
         end_ids: The end tokens. The first is used where one has to be written.
         constrained: Whether a constraint applies to the draft and the answer.
         loops: Whether the tokens of the current phase have just been found to repeat.
+        model_type, vocab_size: From the model's configuration.
+        streaming: Whether a draft that nothing can reject is returned token by token, not at its verdict.
+        draft_only: Whether a row ends at its verdict, with no answer if that is a rejection.
     """
 
     config: CoptConfig
@@ -31,6 +36,25 @@ class Rules:
     constrained: bool = False
     loops: Callable[[Sequence[int]], bool] | None = None
     on_event: Callable[[Event], object] | None = None
+    model_type: str = ""
+    vocab_size: int = 1 << 32
+    streaming: bool = False
+    draft_only: bool = False
+
+    @cached_property
+    def gates(self) -> list[Gate]:
+        """The gate that decides, then those that are only recorded."""
+        return [find_gate(gate) for gate in (self.config.gate, *(self.config.record_gates or ()))]
+
+    @cached_property
+    def needs(self) -> frozenset[Need]:
+        """What must be measured on a draft."""
+        return frozenset().union(*(gate.needs for gate in self.gates))
+
+    @property
+    def replays(self) -> bool:
+        """Whether drafts or chunks are replayed on soft embeddings."""
+        return "soft" in self.needs or (self.config.show_draft == "adaptive" and not self.draft_only)
 
     def answer_reserve(self, draft_length: int, budget: int) -> int:
         if self.config.task_type == "math":

@@ -1,36 +1,67 @@
-"""The state that a row's phases share: its raw stream, its transcript, and the text of the current phase."""
+"""What a row's phases share: its raw stream, its transcript, and what it asks of the back end."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hf_copt.core.events import Event, Phase, TokenEvent
 from hf_copt.core.formats.markers import Markers
+from hf_copt.core.formats.turns import SelfCheck
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.transcript import Transcript
 from hf_copt.core.trace import COMPLETED, FinishReason
 
 
 @dataclass(frozen=True)
-class Replay:
-    """Feed the soft embeddings of `raw[start : start + count]`, and score `raw[start + 1 : start + 1 + count]`.
+class ScoreRequest:
+    """Measure the span `raw[start : start + length]`, for a `SpanScores`.
 
-    A `count` of 0 is a draft of one token. Nothing is fed, and only its log-probability is read.
+    Attributes:
+        replayed: Feed the soft embeddings of its first so many tokens, and score the token after each.
+        self_check: Feed its question after `raw[:-1]`, and read the reply's first token.
     """
 
     start: int
-    count: int
+    length: int
+    replayed: int = 0
+    self_check: SelfCheck | None = None
 
 
-class Progress:
-    """How far one row has got.
+class PhaseText:
+    """The chosen tokens of a draft or an answer.
+
+    Attributes:
+        start: Where their leading whitespace ends, once it has.
+    """
+
+    def __init__(self, rules: Rules, after_marker: bool = True) -> None:
+        self.ids: list[int] = []
+        self.start = None if after_marker else 0
+        self._rules, self._after_marker = rules, after_marker
+
+    def add(self, token: int) -> None:
+        if self.start is None and self._rules.vocabulary.piece(token).strip():
+            self.start = len(self.ids)
+        self.ids.append(token)
+
+    def at_stop_string(self) -> bool:
+        """Whether the last token completes a stop string. The whitespace after a marker does not match."""
+        stops = self._rules.stop_strings
+        if not stops or self.start is None:
+            return False
+        reach = max(len(stop.encode()) for stop in stops) + 2
+        before = self.ids[max(self.start, len(self.ids) - 1 - reach) : -1]
+        return self._rules.vocabulary.completed(stops, before, self.ids[-1], self._after_marker) is not None
+
+
+class RowState:
+    """How far one row has got. It refers to no phase, so a row is freed as soon as it is dropped.
 
     Attributes:
         raw: The raw stream after the prompt. Its last token has not been fed yet.
         forced: Tokens that come next whatever the model would choose.
-        text: The chosen tokens of the current phase. `text_start` is where their leading whitespace ends, once it has.
-        anchor: The index in `raw` at which the next replay will start, if one is being collected.
-        due: The replay that must be scored before the next token is fed.
+        anchor: The index in `raw` at which the next span to score starts, if one is being collected.
+        due: What must be measured before the next token is fed.
         visible: Whether the model sees its rejected draft now.
         spent: How much of `budget` has gone since the rejection: returned tokens, and thinking that is not returned.
         positions_left: How long `raw` may get before the model runs out of positions.
@@ -38,56 +69,49 @@ class Progress:
 
     def __init__(self, index: int, rules: Rules, markers: Markers | None, positions_left: int) -> None:
         self.index, self.rules, self.positions_left = index, rules, positions_left
-        self.phase: Phase = "draft" if markers else "answer"
+        self.phase: Phase = "answer"
         self.raw: list[int] = []
         self.forced: deque[int] = deque()
-        self.text: list[int] = []
-        self.text_start: int | None = None
+        self.answer = PhaseText(rules)
         self.anchor: int | None = None
-        self.due: Replay | None = None
+        self.due: ScoreRequest | None = None
         self.visible = self.calling_tool = self.out_of_positions = False
         self.budget, self.spent = rules.max_new_tokens, 0
         self.finish_reason: FinishReason | None = None
         self.end_ids = {*rules.end_ids, *(markers.tool_ends if markers else ())}
         self.transcript = Transcript(rules.vocabulary, rules.max_new_tokens, bool(markers and markers.format.phrases))
-        self._after_marker = markers is not None
-        if markers is None:
-            self.transcript.answer_start = self.text_start = 0
-
-    @property
-    def done(self) -> bool:
-        return self.finish_reason is not None
 
     def enter(self, phase: Phase) -> None:
-        self.phase, self.text, self.text_start = phase, [], None
+        self.phase = phase
 
-    def append(self, token: int, marker: bool) -> None:
+    def start_answer(self, after_marker: bool = True) -> None:
+        """Forget any answer so far. Unless it will follow a marker, even whitespace is part of the new one."""
+        self.answer = PhaseText(self.rules, after_marker)
+        self.transcript.answer_start = None if after_marker else len(self.transcript.ids)
+
+    def append(self, token: int, marker: bool) -> int:
+        """Add a token to the raw stream, and return its index there."""
         self.raw.append(token)
         if self.rules.on_event:
             self.rules.on_event(TokenEvent(self.index, self.phase, token, marker, self.visible))
+        return len(self.raw) - 1
 
-    def add_text(self, token: int) -> None:
-        if self.text_start is None and self.rules.vocabulary.piece(token).strip():
-            self.text_start = len(self.text)
-        self.text.append(token)
+    def force(self, tokens: Iterable[int]) -> None:
+        self.forced += tokens
 
-    def add_answer(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            self.add_text(token)
-            self.transcript.add_answer(token)
-        self.spent += len(tokens)
+    def begin_span(self, index: int | None) -> None:
+        self.anchor = index
 
-    def at_stop_string(self) -> bool:
-        """Whether the last token of `text` completes a stop string. The whitespace after a marker does not match."""
-        stops = self.rules.stop_strings
-        if not stops or self.text_start is None:
-            return False
-        reach = max(len(stop.encode()) for stop in stops) + 2
-        before = self.text[max(self.text_start, len(self.text) - 1 - reach) : -1]
-        return self.rules.vocabulary.completed(stops, before, self.text[-1], self._after_marker) is not None
+    def request_score(self, request: ScoreRequest) -> None:
+        self.due = request
 
-    def in_loop(self) -> bool:
-        return self.rules.loops is not None and self.rules.loops(self.text)
+    def add_answer(self, token: int, source: int | None) -> None:
+        self.answer.add(token)
+        self.transcript.add_answer(token, source)
+        self.spent += 1
+
+    def in_loop(self, tokens: Sequence[int]) -> bool:
+        return self.rules.loops is not None and self.rules.loops(tokens)
 
     def finish(self, reason: FinishReason) -> None:
         cut = self.transcript.overflowed and reason in COMPLETED

@@ -3,132 +3,195 @@
 from collections.abc import Sequence
 
 from hf_copt.core.formats.markers import Markers
+from hf_copt.core.formats.vocabulary import PARTIAL_CHARACTER
 from hf_copt.core.rows.chunks import Chunks
-from hf_copt.core.rows.state import Progress
+from hf_copt.core.rows.state import RowState
 from hf_copt.core.trace import FinishReason, ThinkingEnd
 
+MAX_HELD_TOKENS = 32
 
-class Thinking:
-    """Opens thinking in `row`, and takes tokens until it has an `end`. The row is then in its answer.
+
+class ThinkingPhase:
+    """Takes tokens until it has an `end`. The row is then in its answer.
+
+    A token is returned only once a forced close could not take it back: not while it leaves a character unfinished,
+    or may be the start of a tool call.
 
     Attributes:
         ids: The chosen tokens, without a close marker.
         math_ending: Why the row ends, in math mode, once its forced tokens have been fed.
     """
 
-    def __init__(self, row: Progress, markers: Markers, chunks: Chunks, draft_length: int) -> None:
-        self._row, self._markers, self._chunks, self._config = row, markers, chunks, row.rules.config
-        self._reserve = len(markers.closing) + row.rules.answer_reserve(draft_length, row.budget)
+    def __init__(self, state: RowState, markers: Markers, chunks: Chunks, draft_length: int | None) -> None:
+        """Without a `draft_length` there was no draft, and the prompt or the model has opened thinking."""
+        self._state, self._markers, self._chunks, self._config = state, markers, chunks, state.rules.config
+        self._vocabulary = state.rules.vocabulary
+        expected = state.budget if draft_length is None else draft_length
+        self._reserve = len(markers.closing) + state.rules.answer_reserve(expected, state.budget)
         self._text: str | None = None
+        self._held: list[int] = []  # where in the raw stream the last of `ids` are, which are not returned yet
+        self.ids: list[int] = []
         self.end: ThinkingEnd | None = None
         self.math = self._config.task_type == "math"
         self.math_ending: FinishReason | None = None
-        row.enter("thinking")
-        row.calling_tool = False
-        self.ids = row.text
-        row.forced += markers.open
-        self._return(markers.thinking_lead)
+        self._openers = markers.long_openers if self._config.ensure_answer and not self.math else ()
+        state.enter("thinking")
+        state.start_answer()
+        state.calling_tool = False
+        if draft_length is not None:
+            state.force(markers.open)
+            self._insert(markers.thinking_lead)
+        self._first_source = len(state.raw) + len(state.forced)
 
     @property
     def text(self) -> str:
-        return (self._row.rules.vocabulary.decode(self.ids) if self._text is None else self._text).strip()
+        return (self._vocabulary.decode(self.ids) if self._text is None else self._text).strip()
 
     def intercept(self, token: int) -> int:
         """Close thinking first if `token` must not appear inside it. Returns the token to go on with."""
-        row, markers = self._row, self._markers
+        state, markers = self._state, self._markers
         if self.math:
-            if markers.close == [token] and row.rules.end_ids:
-                self._return(markers.close)
+            if markers.close == [token] and state.rules.end_ids:
+                self._release()
+                self._insert(markers.close)
                 self._leave("model")
-                return row.rules.end_ids[0]
+                return state.rules.end_ids[0]
         elif self._config.ensure_answer:
             if token in markers.tool_openers:
-                self._force_close("tool_call")
-                if not row.rules.constrained:  # or else the constraint decides how the answer starts
-                    row.forced.append(token)
-                    row.calling_tool = True
-                    row.add_answer([token])
-            elif token in row.end_ids - markers.tool_ends:
+                self._start_tool_call([token])
+            elif opener := self._vocabulary.completed(self._openers, self.ids, token):
+                self._start_tool_call(self._take_back(opener, token))
+            elif token in state.end_ids - markers.tool_ends:
                 self._force_close("end_token")
         return token
 
     def take(self, token: int) -> None:
-        row, fmt = self._row, self._markers.format
-        if token in row.end_ids:
-            row.append(token, marker=True)
-            if token not in self._markers.tool_ends:
+        state, fmt = self._state, self._markers.format
+        if token in state.end_ids:
+            source = state.append(token, marker=True)
+            if token in self._markers.tool_ends:
+                self._release()
+            else:
                 self.close("end_token")
-            row.transcript.add_end(token)
-            row.finish("eos")
+            state.transcript.add_end(token, source)
+            state.finish("eos")
             return
-        closer = row.rules.vocabulary.completed((fmt.close_marker, *fmt.tool_call_closers), self.ids, token)
-        row.append(token, marker=closer is not None)
+        closer = self._vocabulary.completed((fmt.close_marker, *fmt.tool_call_closers), self.ids, token)
+        self._held.append(state.append(token, marker=closer is not None))
         self.ids.append(token)
-        self._return([token])
+        state.spent += 1
         self._chunks.count()
+        if closer is not None or not self._may_be_taken_back():
+            self._release()
         if closer is not None:
             self._closed_by_model(closer)
-        elif row.in_loop():
+        elif state.in_loop(self.ids):
             self._force_close("loop")
 
     def check_length(self) -> None:
-        cap, row = self._config.max_thinking_tokens, self._row
+        cap, state = self._config.max_thinking_tokens, self._state
         if cap is not None and len(self.ids) >= cap:
             self._force_close("max_thinking_tokens")
-        elif self._config.ensure_answer and not self.math and row.spent + self._reserve >= row.budget:
+        elif self._config.ensure_answer and not self.math and state.spent + self._reserve >= state.budget:
             self._force_close("budget")
 
     def cut_off(self) -> None:
         """The budget ends inside thinking. Math mode in the `plain` format has still to return that thinking."""
+        self._release()
         if self.math and self._markers.format.phrases:
             self._leave("budget")
 
     def close(self, why: ThinkingEnd) -> list[int]:
         """Complete the closing sequence in the transcript, and return the tokens that this took."""
+        while self._held and self._held_text().endswith(PARTIAL_CHARACTER):
+            del self._held[-1], self.ids[-1]
+        self._release()
         markers, close = self._markers, self._markers.close
         written = next((n for n in range(len(close) - 1, 0, -1) if self.ids[-n:] == close[:n]), 0)
         del self.ids[len(self.ids) - written :]
         rest = ([] if written else markers.before_close) + close[written:] + ([] if self.math else markers.after_close)
-        self._return(rest)
+        self._insert(rest)
         self._leave(why)
         return rest
 
+    def _held_ids(self) -> list[int]:
+        return self.ids[len(self.ids) - len(self._held) :]
+
+    def _held_text(self) -> str:
+        return (
+            self._vocabulary.piece(self.ids[-1]) if len(self._held) == 1 else self._vocabulary.decode(self._held_ids())
+        )
+
+    def _may_be_taken_back(self) -> bool:
+        text = self._held_text()
+        starts = (opener[:length] for opener in self._openers for length in range(1, len(opener)))
+        return len(self._held) < MAX_HELD_TOKENS and text.endswith((PARTIAL_CHARACTER, *starts))
+
+    def _release(self) -> None:
+        if not self._markers.format.phrases:
+            for token, source in zip(self._held_ids(), self._held, strict=True):
+                self._state.transcript.add([token], source)
+        self._held = []
+
+    def _take_back(self, opener: str, token: int) -> list[int]:
+        """Remove the start of the `opener` that `token` completes, and return the tokens that begin the call."""
+        before, found, spill = self._vocabulary.decode([*self._held_ids(), token]).rpartition(opener)
+        del self.ids[len(self.ids) - len(self._held) :]
+        self._state.spent -= len(self._held)
+        self._held = []
+        kept = self._vocabulary.encode(before) or []
+        self.ids += kept
+        self._insert(kept)
+        return self._vocabulary.encode(opener + spill if found else opener) or [token]
+
+    def _start_tool_call(self, opener: list[int]) -> None:
+        state = self._state
+        self._force_close("tool_call")
+        if not state.rules.constrained:  # or else the constraint decides how the answer starts
+            state.force(opener)
+            state.calling_tool = True
+            for token in opener:
+                state.add_answer(token, None)
+
     def _closed_by_model(self, closer: str) -> None:
-        row, markers, vocabulary = self._row, self._markers, self._row.rules.vocabulary
+        state, markers, vocabulary = self._state, self._markers, self._vocabulary
         # The token that completes a marker may hold the start of the answer too.
         self._text, _, spill = vocabulary.decode(self.ids).rpartition(closer)
         del self.ids[max(0, len(self.ids) - len(vocabulary.encode(closer) or ())) :]
-        row.calling_tool = closer != markers.format.close_marker
-        self._leave("tool_call" if row.calling_tool else "model")
-        if row.calling_tool:
+        state.calling_tool = closer != markers.format.close_marker
+        self._leave("tool_call" if state.calling_tool else "model")
+        if state.calling_tool:
             return
         if self.math:
             self._force_end("eos")
-        elif row.rules.constrained:
-            row.forced += markers.after_close
-            self._return(markers.after_close)
+        elif state.rules.constrained:
+            state.force(markers.after_close)
+            self._insert(markers.after_close)
         elif spill.strip() and markers.format.phrases:
-            row.add_answer(vocabulary.encode(spill) or ())
+            for token in vocabulary.encode(spill) or ():
+                state.add_answer(token, None)
 
     def _force_close(self, why: ThinkingEnd) -> None:
-        self._row.forced += self.close(why)
+        self._state.force(self.close(why))
         if self.math:
             self._force_end("repeated_block" if why == "loop" else "token_limit")
 
     def _force_end(self, reason: FinishReason) -> None:
-        if self._row.rules.end_ids:
-            self._row.forced.append(self._row.rules.end_ids[0])
+        if self._state.rules.end_ids:
+            self._state.force(self._state.rules.end_ids[:1])
             self.math_ending = reason
         else:
-            self._row.finish(reason)
+            self._state.finish(reason)
 
     def _leave(self, why: ThinkingEnd) -> None:
         self.end = why
-        self._row.enter("answer")
-        for token in self.ids if self.math and self._markers.format.phrases else ():
-            self._row.transcript.add_answer(token)
+        self._state.enter("answer")
+        if self.math and self._markers.format.phrases:
+            for index, token in enumerate(self.ids, self._first_source):
+                self._state.transcript.add_answer(token, index)
 
-    def _return(self, tokens: Sequence[int]) -> None:
-        self._row.spent += len(tokens)
+    def _insert(self, tokens: Sequence[int]) -> None:
+        """Return tokens that the model did not choose."""
+        self._state.spent += len(tokens)
         if not self._markers.format.phrases:
-            self._row.transcript.add(tokens)
+            self._state.transcript.add(tokens)

@@ -9,13 +9,10 @@ from transformers.cache_utils import CacheLayerMixin
 
 from hf_copt.engine.cache.int8 import DEFAULT_RECENT_WINDOW, Int8Layer
 from hf_copt.engine.cache.int8_store import Int8Store
+from hf_copt.engine.cache.kinds import layer_kind
 from hf_copt.engine.cache.layers import AttentionLayer, Layer, Lookback, RecurrentLayer
 from hf_copt.engine.cache.store import Columns
-
-# By exact name: a subclass holds more state than its base, and would be replayed wrongly.
-_ATTENTION = ("DynamicLayer", "DynamicSlidingWindowLayer", "StaticLayer", "StaticSlidingWindowLayer")
-_RECURRENT = "LinearAttentionLayer"
-_STATELESS = "DummyLayer"
+from hf_copt.engine.compat import takes_dynamic_cache
 
 LayerFactory = Callable[[int | None], AttentionLayer]  # from the size of the sliding window
 
@@ -54,13 +51,13 @@ def stock_layers(model: Any) -> list[Any]:
     """The empty layers that transformers would give `model`, if every one is of a kind that is supported."""
     config = model.config.get_text_config(decoder=True)
     name = type(model).__name__
-    if not model._supports_default_dynamic_cache():
+    if not takes_dynamic_cache(model):
         raise ValueError(f"{name} has a cache class of its own, which is not supported. Use stock `generate` for it.")
     if getattr(config, "attention_chunk_size", None):
         raise ValueError(f"{name} uses chunked attention, which is not supported. Use stock `generate` for it.")
     layers = DynamicCache(config=config).layers
     for layer in layers:
-        if type(layer).__name__ not in (*_ATTENTION, _RECURRENT, _STATELESS):
+        if layer_kind(layer) is None:
             raise ValueError(
                 f"{name} has a cache layer of kind {type(layer).__name__}, which cannot be replayed. Full, "
                 "sliding-window and recurrent layers are supported; use stock `generate` for this model."
@@ -84,9 +81,9 @@ def build_cache(model: Any, make_layer: LayerFactory, given: Any = None, rows: i
     layers = []
     for index, stock in enumerate(stock_layers(model)):
         source = given.layers[index] if given is not None and index < len(given.layers) else stock
-        if type(stock).__name__ == _STATELESS:
+        if layer_kind(stock) == "stateless":
             layers.append(stock)
-        elif type(stock).__name__ == _RECURRENT:
+        elif layer_kind(stock) == "recurrent":
             layers.append(_copy_recurrent(source, rows))
         else:
             layers.append(make_layer(getattr(stock, "sliding_window", None)))
@@ -113,7 +110,7 @@ def _spread(size: int, rows: int) -> list[int]:
 
 
 def _copy_recurrent(source: Any, rows: int) -> RecurrentLayer:
-    if type(source).__name__ != _RECURRENT:
+    if layer_kind(source) != "recurrent":
         raise _refuse(source)
     layer = RecurrentLayer(source)
     if (state := layer.conv_states[0]) is not None:
@@ -122,11 +119,11 @@ def _copy_recurrent(source: Any, rows: int) -> RecurrentLayer:
 
 
 def _copy_attention(source: Any, layer: AttentionLayer, rows: int) -> None:
-    if type(source).__name__ not in (*_ATTENTION, "Int8Layer"):
+    if layer_kind(source) not in ("full", "sliding", "int8"):
         raise _refuse(source)
     if not (length := int(source.get_seq_length())):
         return
-    if type(source).__name__ == "Int8Layer":
+    if layer_kind(source) == "int8":
         # Copying the stores as they are saves the tokens from a second quantisation.
         layer.stores = [store.clone() for store in source.stores]
     else:

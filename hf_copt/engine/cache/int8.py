@@ -11,6 +11,7 @@ from transformers import Cache, DynamicCache, PreTrainedConfig
 from hf_copt.core.validation import one_of, whole_number
 from hf_copt.engine.cache.int8_attention import FUSED_DEVICES, Packed
 from hf_copt.engine.cache.int8_store import GRANULARITIES, Int8Store
+from hf_copt.engine.cache.kinds import layer_kind
 from hf_copt.engine.cache.layers import AttentionLayer
 
 DEFAULT_RECENT_WINDOW = 128
@@ -27,7 +28,7 @@ class Int8Layer(AttentionLayer):
         self.record_past = False
 
     def _seen(self, first: int, key_states: Tensor, value_states: Tensor) -> tuple[Tensor, Tensor]:
-        stores, count = self.stores[:2], key_states.shape[2]
+        stores, count = self.stores, key_states.shape[2]
         if count == 1 and key_states.device.type in FUSED_DEVICES:
             keys, values = (store.parts(first, store.end) for store in stores)
             if keys[0].shape[2]:
@@ -91,12 +92,12 @@ class Int8Cache(Cache):
         self.int8_settings = whole_number("recent_window", recent_window, 0), granularity
         layers: list[Any] = list(DynamicCache(config=config).layers)
         for index, layer in enumerate(layers):
-            kind = type(layer).__name__
-            if kind in ("DynamicLayer", "DynamicSlidingWindowLayer"):
+            if layer_kind(layer) in ("full", "sliding"):
                 layers[index] = Int8Layer(
                     getattr(layer, "sliding_window", None), partial(Int8Store, *self.int8_settings)
                 )
-            elif kind not in ("LinearAttentionLayer", "DummyLayer"):
+            elif layer_kind(layer) is None:
+                kind = type(layer).__name__
                 raise ValueError(f"Int8Cache cannot stand in for this model's {kind}. Use the default cache.")
         super().__init__(layers=layers)
 

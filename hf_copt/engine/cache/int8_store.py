@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_copt.engine.cache.store import ALL_ROWS, Columns, Rows
+from hf_copt.engine.cache.store import ALL_ROWS, BatchIndex, Columns
 
 # For each granularity: the tokens in a block, and the axes of `(rows, heads, blocks, tokens, width)` with one scale.
 GRANULARITIES = {"token": (1, (4,)), "head": (64, (3, 4)), "channel": (64, (3,))}
@@ -54,7 +54,7 @@ class Int8Store:
         codes = (blocks / scales).round_().clamp_(-LEVELS, LEVELS).to(torch.int8)
         return codes.flatten(2, 3), scales.squeeze(3)
 
-    def parts(self, first: int, stop: int, rows: Rows = ALL_ROWS) -> tuple[Tensor, Tensor, Tensor, int]:
+    def parts(self, first: int, stop: int, rows: BatchIndex = ALL_ROWS) -> tuple[Tensor, Tensor, Tensor, int]:
         """The blocks that overlap the columns, their scales, the recent columns, and the codes before `first`."""
         recent = self._recent[:, :, max(0, first - self._boundary) : max(0, stop - self._boundary)]
         recent = recent[rows if isinstance(rows, slice) else rows.to(recent.device)]
@@ -65,12 +65,12 @@ class Int8Store:
         codes = self._codes.read(low * self.block, high * self.block, rows)
         return codes, self._scales.read(low, high, rows), recent, lead
 
-    def read(self, first: int, stop: int | None = None, rows: Rows = ALL_ROWS) -> Tensor:
+    def read(self, first: int, stop: int | None = None, rows: BatchIndex = ALL_ROWS) -> Tensor:
         stop = self.end if stop is None else stop
         codes, scales, recent, lead = self.parts(first, stop, rows)
         return dequantise(codes, scales, recent)[:, :, lead : lead + stop - first]
 
-    def shares(self, rows: Rows) -> bool:
+    def shares(self, rows: BatchIndex) -> bool:
         return False
 
     def write(self, row: int, first: int, columns: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Cache layers. Each kind says how it is replayed, restored and pruned, so that one loop serves them all.
 
-A *slot* is a row's index in the running batch. A *column* is an index along the cache's length, shared by all slots.
+A *slot* is a row's batch index, which changes as others finish. A *column* is a cache position, shared by all slots.
 """
 
 import copy
@@ -10,9 +10,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
-from hf_copt.engine.cache.store import Columns, Rows, Store
+from hf_copt.engine.cache.store import BatchIndex, Columns, Store
 
 
 class Layer(Protocol):
@@ -27,11 +28,14 @@ class Layer(Protocol):
     def checkpoint(self, slots: Tensor) -> None:
         """A replay of these slots will start at the next column."""
 
-    def replay(self, rows: Rows, back: int, own: Tensor | None) -> "ReplayView":
-        """A view of `rows` as they were `back` columns ago.
+    def replay_view(self, rows: BatchIndex, num_tokens: int, active_mask: Tensor | None) -> "ReplayView":
+        """A view of `rows` as they were `num_tokens` columns ago.
 
-        `own`, `(rows, back)`, is false where a row's replay has not started yet, and the cached column holds.
+        Where `active_mask`, `(rows, num_tokens)`, is false, the cached keys and values are kept.
         """
+
+    def lookahead_view(self, rows: BatchIndex) -> Any:
+        """A view of `rows` as they are, which takes more tokens and leaves the layer as it is."""
 
     def hide(self, slot: int) -> None:
         """Take the draft out of whatever state the attention mask does not cover."""
@@ -85,13 +89,18 @@ class WindowedLayer(DynamicLayer):
 
 
 class AttentionLayer(WindowedLayer):
-    """Keys and values of a full or a sliding layer. `stores` holds them, and then a bias for each key if it has one."""
+    """A full or a sliding layer. `stores` holds its keys and its values, and `key_bias` any bias on their scores."""
 
     def __init__(self, window: int | None, make_store: Callable[[], Store] = Columns) -> None:
         super().__init__(window)
         self.stores = [make_store(), make_store()]
+        self.key_bias: Columns | None = None
         self.lookback = Lookback()
         self._prompt: list[Columns] = []
+
+    @property
+    def all_stores(self) -> list[Store]:
+        return self.stores if self.key_bias is None else [*self.stores, self.key_bias]
 
     @property
     def keys(self) -> Tensor | None:  # type: ignore[override]
@@ -108,11 +117,11 @@ class AttentionLayer(WindowedLayer):
         return self.stores[0].end
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values, *biases = self.stores
+        keys, values = self.stores
         first = self.first_seen(keys.end)
         keys.append(key_states)
         values.append(value_states)
-        for bias in biases:
+        if (bias := self.key_bias) is not None:
             last = bias.read(bias.end - 1)
             bias.append(last.new_zeros(*last.shape[:2], key_states.shape[2], 1))
             self.bias = bias.read(first).mT
@@ -125,7 +134,7 @@ class AttentionLayer(WindowedLayer):
 
     def slide(self) -> None:
         if self.window is not None:
-            for store in self.stores:
+            for store in self.all_stores:
                 store.forget(self.first_seen(store.end - self.lookback.columns))
 
     def load(self, tensors: Sequence[Tensor], length: int) -> None:
@@ -137,13 +146,13 @@ class AttentionLayer(WindowedLayer):
 
     def add_bias(self, bias: Tensor) -> None:
         """Add `bias`, `(rows, query heads, columns)`, to the scores of the present keys in all later passes."""
-        self.stores.append(Columns())
-        self.stores[2].append(bias[..., None])
+        self.key_bias = Columns()
+        self.key_bias.append(bias[..., None])
 
     def mark_prompt(self, erasable: bool) -> None:
         if erasable and self.window is not None and self.get_seq_length():
-            self._prompt = [Columns(spare=0) for _ in self.stores]
-            for kept, store in zip(self._prompt, self.stores, strict=True):
+            self._prompt = [Columns(spare=0) for _ in self.all_stores]
+            for kept, store in zip(self._prompt, self.all_stores, strict=True):
                 kept.append(store.read(self.first_seen(store.end)))
 
     def release_prompt(self) -> None:
@@ -152,15 +161,18 @@ class AttentionLayer(WindowedLayer):
     def checkpoint(self, slots: Tensor) -> None:
         """Columns stay where they are, so there is nothing to save."""
 
-    def replay(self, rows: Rows, back: int, own: Tensor | None) -> "AttentionReplay":
-        return AttentionReplay(self, rows, back, own)
+    def replay_view(self, rows: BatchIndex, num_tokens: int, active_mask: Tensor | None) -> "AttentionReplay":
+        return AttentionReplay(self, rows, num_tokens, active_mask)
+
+    def lookahead_view(self, rows: BatchIndex) -> "AttentionLookahead":
+        return AttentionLookahead(self, rows)
 
     def hide(self, slot: int) -> None:
         """The mask hides keys and values."""
 
     def erase(self, slot: int, count: int) -> None:
         row = slice(slot, slot + 1)
-        for index, store in enumerate(self.stores if self.get_seq_length() else ()):
+        for index, store in enumerate(self.all_stores if self.get_seq_length() else ()):
             if self._prompt:
                 prompt = self._prompt[index].read(0, rows=row)
                 prompt = prompt[:, :, max(0, prompt.shape[2] - store.end + store.start) :]
@@ -169,53 +181,80 @@ class AttentionLayer(WindowedLayer):
             store.write(slot, store.end - prompt.shape[2], prompt)
 
     def select(self, slots: Sequence[int]) -> None:
-        for store in (*self.stores, *self._prompt):
+        for store in (*self.all_stores, *self._prompt):
             store.select(slots)
 
     def trim(self, count: int) -> None:
-        for store in self.stores if self.get_seq_length() else ():
+        for store in self.all_stores if self.get_seq_length() else ():
             store.forget(count)
             store.renumber(count)
 
 
-class AttentionReplay(WindowedLayer):
-    """A replay's view of an `AttentionLayer`.
+class AttentionView(WindowedLayer):
+    """Some rows of an `AttentionLayer`, whose first `length` columns are followed by those fed to the view."""
 
-    Adjacent rows are not copied: their new columns overwrite the cached ones until `restore`.
-    """
-
-    def __init__(self, layer: AttentionLayer, rows: Rows, back: int, own: Tensor | None) -> None:
+    def __init__(self, layer: AttentionLayer, rows: BatchIndex, length: int) -> None:
         super().__init__(layer.window)
-        self._layer, self._rows, self._own = layer, rows, own
-        self._length = layer.get_seq_length() - back
+        self._layer, self._rows, self._length = layer, rows, length
         self._new: list[Tensor] = []
-        self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def get_seq_length(self) -> int:
         return self._length
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def _take(self, *fresh: Tensor) -> int:
+        """Add a pass's keys and values, and return the first column that it sees."""
         first = self.first_seen(self._length)
-        self._length += key_states.shape[2]
-        fresh = [key_states, value_states]
-        self._new = [torch.cat(pair, 2) for pair in zip(self._new, fresh, strict=True)] if self._new else fresh
+        self._length += fresh[0].shape[2]
+        self._new = [torch.cat(pair, 2) for pair in zip(self._new, fresh, strict=True)] if self._new else list(fresh)
+        return first
+
+
+class AttentionReplay(AttentionView):
+    """A replay's view. Adjacent rows are not copied: their new columns overwrite the cached ones until `restore`."""
+
+    def __init__(self, layer: AttentionLayer, rows: BatchIndex, num_tokens: int, active_mask: Tensor | None) -> None:
+        super().__init__(layer, rows, layer.get_seq_length() - num_tokens)
+        self._active = active_mask
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        first = self._take(key_states, value_states)
         seen = [store.read(first, self._length, self._rows) for store in self._layer.stores]
         fed = self._new[0].shape[2]
         count = min(fed, self._length - first)
-        for store, columns, new in zip(self._layer.stores, seen, self._new, strict=False):
+        for store, columns, new in zip(self._layer.stores, seen, self._new, strict=True):
             target, new = columns[:, :, -count:], new[:, :, -count:]
-            if self._own is not None:
-                new = torch.where(self._own[:, None, fed - count : fed, None].to(new.device), new, target)
+            if self._active is not None:
+                new = torch.where(self._active[:, None, fed - count : fed, None].to(new.device), new, target)
             if store.shares(self._rows):
                 self._overwritten.append((target, target.clone()))
             target.copy_(new)
-        self.bias = seen[2].mT if len(seen) > 2 else None
+        if (bias := self._layer.key_bias) is not None:
+            self.bias = bias.read(first, self._length, self._rows).mT
         return seen[0], seen[1]
 
     def restore(self) -> None:
         for target, original in self._overwritten:
             target.copy_(original)
         self._overwritten = []
+
+
+class AttentionLookahead(AttentionView):
+    """A view that goes on from the last column. It copies its rows, one layer at a time."""
+
+    def __init__(self, layer: AttentionLayer, rows: BatchIndex) -> None:
+        super().__init__(layer, rows, layer.get_seq_length())
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        first = self._take(key_states, value_states)
+        cached = min(first, self._layer.get_seq_length())
+        keys, values = (
+            torch.cat([store.read(cached, rows=self._rows), new], 2)[:, :, first - cached :]
+            for store, new in zip(self._layer.stores, self._new, strict=True)
+        )
+        if (bias := self._layer.key_bias) is not None:
+            self.bias = pad(bias.read(cached, rows=self._rows).mT, (0, self._new[0].shape[2]))[..., first - cached :]
+        return keys, values
 
 
 class RecurrentLayer(LinearAttentionLayer):
@@ -245,12 +284,18 @@ class RecurrentLayer(LinearAttentionLayer):
             index = slots.to(state.device)
             saved.index_copy_(0, index, state.index_select(0, index))
 
-    def replay(self, rows: Rows, back: int, own: Tensor | None) -> "RecurrentLayer":
+    def replay_view(self, rows: BatchIndex, num_tokens: int, active_mask: Tensor | None) -> "RecurrentLayer":
+        return self._view(self._checkpoint, rows)
+
+    def lookahead_view(self, rows: BatchIndex) -> "RecurrentLayer":
+        return self._view(self._states(), rows)
+
+    def _view(self, states: list[Tensor], rows: BatchIndex) -> "RecurrentLayer":
         view = copy.copy(self)
         for name, value in vars(self).items():
             if isinstance(value, dict | Tensor):
                 setattr(view, name, value.clone() if isinstance(value, Tensor) else dict(value))
-        for (table, key), saved in zip(view._places(), self._checkpoint, strict=True):
+        for (table, key), saved in zip(view._places(), states, strict=True):
             table[key] = saved[rows].clone() if isinstance(rows, slice) else saved[rows.to(saved.device)]
         return view
 

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-Rows = slice | Tensor
+BatchIndex = slice | Tensor
 ALL_ROWS = slice(None)
 MIN_SPARE_COLUMNS = 256
 
@@ -19,10 +19,10 @@ class Store(Protocol):
 
     def append(self, columns: Tensor) -> None: ...
 
-    def read(self, first: int, stop: int | None = None, rows: Rows = ALL_ROWS) -> Tensor:
+    def read(self, first: int, stop: int | None = None, rows: BatchIndex = ALL_ROWS) -> Tensor:
         """Columns `first` to `stop` of `rows`."""
 
-    def shares(self, rows: Rows) -> bool:
+    def shares(self, rows: BatchIndex) -> bool:
         """Whether `read` gives a view for these rows, rather than a copy."""
 
     def write(self, row: int, first: int, columns: Tensor) -> None:
@@ -81,7 +81,7 @@ class Columns:
         self.buffer[:, :, self.end - self.start :] = 0
         self._pinned = True
 
-    def read(self, first: int, stop: int | None = None, rows: Rows = ALL_ROWS) -> Tensor:
+    def read(self, first: int, stop: int | None = None, rows: BatchIndex = ALL_ROWS) -> Tensor:
         if first < self.start:
             raise RuntimeError(f"Column {first} was freed: the cache holds {self.start} to {self.end}.")
         columns = self.buffer.narrow(2, first - self.offset, (self.end if stop is None else stop) - first)
@@ -89,7 +89,7 @@ class Columns:
             columns = columns[rows if isinstance(rows, slice) else rows.to(columns.device)]
         return columns.to(self._device, copy=True) if self._offload else columns
 
-    def shares(self, rows: Rows) -> bool:
+    def shares(self, rows: BatchIndex) -> bool:
         return isinstance(rows, slice) and not self._offload
 
     def write(self, row: int, first: int, columns: Tensor) -> None:

@@ -4,7 +4,8 @@ import difflib
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,18 +14,22 @@ from transformers import (
     GenerationConfig,
     GenerationMixin,
     MaxTimeCriteria,
+    PreTrainedModel,
     RepetitionPenaltyLogitsProcessor,
     StaticCache,
 )
 
-from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
+from hf_copt.core.config import OPTION_NAMES, CoptConfig
 from hf_copt.core.events import Event
+from hf_copt.core.formats.turns import turn_end
 from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.rows.setup import config_for
 from hf_copt.core.validation import generation_setting
 from hf_copt.core.window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, resolve_window_config
-from hf_copt.engine.call.support import check_model, refuse_arguments
+from hf_copt.engine.call.support import check_model, refuse_arguments, warn_of_grammars
+from hf_copt.engine.call.tokenizer import tokenizer_of
+from hf_copt.engine.compat import CACHE_NAMES, end_ids, wants_synced_steps
 from hf_copt.engine.decoding.processors import UnpaddedPenalty
-from hf_copt.engine.model.runner import CACHE_NAMES
 
 # `generate` passes these on to a recipe after using them to load it.
 _LOADER_OPTIONS = (
@@ -34,6 +39,7 @@ _LOADER_OPTIONS = (
 PER_TOKEN_EXTRAS = ("position_ids", "token_type_ids", "mm_token_type_ids")
 _PER_TOKEN = ("inputs", "input_ids", "inputs_embeds", "attention_mask", *PER_TOKEN_EXTRAS)
 DEFAULT_NEW_TOKENS = 20
+_STOCK_NAMES = frozenset(vars(GenerationConfig()))
 _OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", "constraint_factory", "on_event", "document_span", "document")
 
 
@@ -45,9 +51,11 @@ class Request:
         config: `None` if the rows are to be decoded in the ordinary way.
         ids: The prompts as given. They may be only the tail of `mask`, if `cache` holds the rest.
         model_inputs: What else the prompt's forward pass takes, such as positions and images.
+        end_ids: The end tokens, with the one that ends a turn first.
+        draft_only: For `evaluate` and `calibrate`, which pass `_draft_only=True`: rows end at their verdicts.
     """
 
-    model: Any
+    model: PreTrainedModel
     config: CoptConfig | None
     window_config: ParallelCompConfig
     generation_config: Any
@@ -66,6 +74,8 @@ class Request:
     on_event: Callable[[Event], object] | None
     document_span: Any
     document: Any
+    end_ids: list[int]
+    draft_only: bool
     synced: bool
 
     @property
@@ -73,12 +83,21 @@ class Request:
         return self.config is None or self.document_span is not None or self.document is not None
 
     @property
-    def fixed_steps(self) -> bool:
+    def static_steps(self) -> bool:
         return self.cache_implementation == "static" or type(self.cache) is StaticCache
 
+    @cached_property
+    def prompts(self) -> list[list[int]]:
+        """Each row's `ids` without their padding."""
+        rows = zip(self.ids.tolist(), self.mask[:, -self.ids.shape[1] :].tolist(), strict=True)
+        return [list(compress(ids, seen)) for ids, seen in rows]
+
     @property
-    def ids_mask(self) -> Tensor:
-        return self.mask[:, -self.ids.shape[1] :]
+    def extra_inputs(self) -> set[str]:
+        """The names of the inputs that make a prompt more than its tokens, such as images."""
+        # Text-only calls of vision models carry empty encoder outputs and token types.
+        given = {name for name, value in self.model_inputs.items() if not _is_blank(value)}
+        return given - {"position_ids", "logits_to_keep", "use_cache"}
 
     @property
     def max_new_tokens(self) -> int:
@@ -89,48 +108,88 @@ def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:
     """Check and prepare the `arguments` of a call. Nothing here runs the language model or changes the arguments."""
     kwargs = {name: value for name, value in arguments.items() if value is not None and name not in _LOADER_OPTIONS}
     # An explicit None overrides a stored value, as in stock `generate`.
-    stock_names = vars(GenerationConfig())
-    kwargs |= {name: None for name, value in arguments.items() if value is None and name in stock_names}
+    kwargs |= {name: None for name, value in arguments.items() if value is None and name in _STOCK_NAMES}
     stored = [config for config in (model.generation_config, kwargs.get("generation_config")) if config is not None]
-    setting = partial(generation_setting, model, kwargs)
+    _check(model, kwargs, stored, copt)
+    own = _take_own(model, kwargs, stored, copt)
+    turn = _add_turn_end(model, kwargs, own["vocabulary"]) if copt else []
+    prepared = _prepare(model, kwargs, has_document=own["document"] is not None or own["document_span"] is not None)
+    settings = prepared["generation_config"]
+    if settings.max_time is not None and not any(type(c) is MaxTimeCriteria for c in own["criteria"]):
+        own["criteria"].append(MaxTimeCriteria(settings.max_time))
+    return Request(model=model, end_ids=list(dict.fromkeys([*turn, *end_ids(settings)])), **own, **prepared)
 
-    def take_setting(name: str) -> Any:
-        value = setting(name)
-        if value is not None:
-            kwargs[name] = None
-        return value
 
+def _check(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool) -> None:
     check_model(model)
-    refuse_arguments(setting, copt)
+    refuse_arguments(partial(generation_setting, model, kwargs))
     if not copt and (misplaced := [name for name in (*OPTION_NAMES, "copt_config") if name in kwargs]):
         raise ValueError(
             f"`{misplaced[0]}` is an option of CopT. Pass custom_generate='copt', which takes documents too."
         )
     names = [*kwargs, *(name for config in stored for name in vars(config))]
-    _catch_misspellings(model, [name for name in names if name not in stock_names])
+    _catch_misspellings(model, [name for name in names if name not in _STOCK_NAMES])
     given = [name for name in (*WINDOW_OPTION_NAMES, "parallel_comp_config") if name in kwargs]
     if given and not {"document", "document_span"} & kwargs.keys():
         raise ValueError(f"`{given[0]}` applies to a document. Mark one with `document_span=` or `document=`.")
-    config = resolve_config(*_places(stored, kwargs, "copt_config", OPTION_NAMES))
-    window_config = resolve_window_config(*_places(stored, kwargs, "parallel_comp_config", WINDOW_OPTION_NAMES))
-    own = {name: kwargs.pop(name, None) for name in (*_OWN_ARGUMENTS, "prefix_allowed_tokens_fn", "tokenizer")}
     for name in ("constraint_factory", "on_event", "prefix_allowed_tokens_fn"):
-        if own[name] is not None and not callable(own[name]):
-            raise TypeError(f"`{name}` must be callable, but is {own[name]!r}.")
-    stop_strings = _stop_strings(take_setting("stop_strings"))
+        if name in kwargs and not callable(kwargs[name]):
+            raise TypeError(f"`{name}` must be callable, but is {kwargs[name]!r}.")
+    _check_prompt(kwargs)
+    warn_of_grammars(kwargs.get("logits_processor", ()) if copt else ())
+
+
+def _take_own(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool) -> dict[str, Any]:
+    """Remove from `kwargs` what this engine handles itself, and return it as fields of a `Request`."""
+
+    def take_setting(name: str) -> Any:
+        value = generation_setting(model, kwargs, name)
+        if value is not None:
+            kwargs[name] = None
+        return value
+
+    vocabulary = Vocabulary(kwargs.pop("tokenizer", None), partial(tokenizer_of, model))
+    *kept, together, flat = _places(stored, kwargs, "copt_config", OPTION_NAMES)
     implementation = take_setting("cache_implementation")
-    criteria = list(kwargs.pop("stopping_criteria", ()))
-    synced = _is_synced(model, kwargs.pop("synced_gpus", None))
     caches = [kwargs.pop(name) for name in CACHE_NAMES if name in kwargs]
     if caches and implementation not in (None, "hybrid"):  # which older checkpoints store, and which means nothing
         raise ValueError("Both a cache and `cache_implementation` were given. Pass only one of them.")
-    _check_prompt(kwargs)
+    return {
+        "config": config_for(model.name_or_path, vocabulary, [together, flat], kept) if copt else None,
+        "window_config": resolve_window_config(*_places(stored, kwargs, "parallel_comp_config", WINDOW_OPTION_NAMES)),
+        "vocabulary": vocabulary,
+        "cache": caches[0] if caches else None,
+        "cache_implementation": implementation,
+        "criteria": list(kwargs.pop("stopping_criteria", ())),
+        "stop_strings": _stop_strings(take_setting("stop_strings")),
+        "allowed_tokens": kwargs.pop("prefix_allowed_tokens_fn", None),
+        "draft_only": kwargs.pop("_draft_only", False),
+        "synced": _is_synced(model, kwargs.pop("synced_gpus", None)),
+        **{name: kwargs.pop(name, None) for name in ("constraint_factory", "on_event", "document_span", "document")},
+    }
+
+
+def _add_turn_end(model: Any, kwargs: dict[str, Any], vocabulary: Vocabulary) -> list[int]:
+    """Make the token that ends a turn an end token, unless the call chooses its own. Returns what was added."""
+    stored = model.generation_config.eos_token_id
+    # A pipeline may pass a copy of the model's own config, which is no choice of the caller's.
+    if "eos_token_id" in kwargs or getattr(kwargs.get("generation_config"), "eos_token_id", None) not in (None, stored):
+        return []
+    ends = [] if stored is None else torch.as_tensor(stored).flatten().tolist()
+    token = turn_end(vocabulary)
+    if token is None or token in ends or token >= model.config.get_text_config(decoder=True).vocab_size:
+        return []
+    kwargs["eos_token_id"] = [*ends, token]
+    return [token]
+
+
+def _prepare(model: Any, kwargs: dict[str, Any], has_document: bool) -> dict[str, Any]:
+    """What transformers makes of its own arguments, as fields of a `Request`."""
     caller_device = kwargs["inputs" if "inputs" in kwargs else "input_ids"].device
     for name in _PER_TOKEN if model.device.type != "meta" else ():
         if name in kwargs:
             kwargs[name] = kwargs[name].to(model.device)
-    has_document = own["document"] is not None or own["document_span"] is not None
-    if has_document and setting("max_new_tokens") is None and setting("max_length") is None:
+    if has_document and all(generation_setting(model, kwargs, n) is None for n in ("max_new_tokens", "max_length")):
         kwargs["max_new_tokens"] = DEFAULT_NEW_TOKENS  # transformers would cap its default at the model's positions
 
     ids, processors, generation_config, model_inputs = GenerationMixin.generate(
@@ -139,35 +198,23 @@ def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:
     for index, processor in enumerate(processors):
         if type(processor) is RepetitionPenaltyLogitsProcessor and processor not in kwargs.get("logits_processor", ()):
             processors[index] = UnpaddedPenalty(processor.penalty)
-    if generation_config.max_time is not None and not any(type(c) is MaxTimeCriteria for c in criteria):
-        criteria.append(MaxTimeCriteria(generation_config.max_time))
     mask = model_inputs.pop("attention_mask", None)
     if mask is None:
         mask = ids.new_ones(len(ids), kwargs.get("attention_mask", ids).shape[1])
-    for name in CACHE_NAMES:
-        model_inputs.pop(name, None)
-    return Request(
-        model=model,
-        config=config if copt else None,
-        window_config=window_config,
-        generation_config=generation_config,
-        vocabulary=Vocabulary(own["tokenizer"], model),
-        ids=ids,
-        caller_device=caller_device,
-        mask=mask.to(ids.device, torch.bool, copy=True),
-        model_inputs=model_inputs,
-        cache=caches[0] if caches else None,
-        cache_implementation=implementation,
-        processors=processors,
-        criteria=criteria,
-        stop_strings=stop_strings,
-        allowed_tokens=own["prefix_allowed_tokens_fn"],
-        constraint_factory=own["constraint_factory"],
-        on_event=own["on_event"],
-        document_span=own["document_span"],
-        document=own["document"],
-        synced=synced,
-    )
+    return {
+        "generation_config": generation_config,
+        "ids": ids,
+        "caller_device": caller_device,
+        "mask": mask.to(ids.device, torch.bool, copy=True),
+        "model_inputs": {name: value for name, value in model_inputs.items() if name not in CACHE_NAMES},
+        "processors": processors,
+    }
+
+
+def _is_blank(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(item is None for item in value.values())
+    return isinstance(value, Tensor) and not bool(value.any())
 
 
 def _prepared(
@@ -182,7 +229,7 @@ def _places(stored: list[Any], kwargs: dict[str, Any], key: str, names: Sequence
     places = []
     for config in stored:
         places += [getattr(config, key, None), {name: getattr(config, name, None) for name in names}]
-    return [*places, kwargs.get(key), {name: kwargs.pop(name, None) for name in names}]
+    return [*places, kwargs.pop(key, None), {name: kwargs.pop(name, None) for name in names}]
 
 
 def _catch_misspellings(model: Any, names: list[str]) -> None:
@@ -201,7 +248,7 @@ def _stop_strings(given: Any) -> list[str]:
 
 
 def _is_synced(model: Any, given: bool | None) -> bool:
-    synced = bool(model._extract_generation_mode_kwargs(None, {}, given, None, None)["synced_gpus"])
+    synced = wants_synced_steps(model, given)
     if synced and not torch.distributed.is_initialized():
         raise ValueError("`synced_gpus=True` needs a process group. Launch with torchrun or accelerate, or drop it.")
     return synced

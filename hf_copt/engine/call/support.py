@@ -1,7 +1,8 @@
 """What is refused by name before decoding, and the limit on positions."""
 
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from transformers.cache_utils import DynamicLayer
@@ -34,15 +35,23 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "output_attentions": ((False,), "Run the model on the returned sequence to get them."),
     "output_hidden_states": ((False,), "Run the model on the returned sequence to get them."),
 }
-_UNALIGNED = "The returned tokens are not the steps that were run, so use the traces, or `on_event=`."
+# Their processors follow one text from its first token, so they cannot serve a draft and then an answer.
+_GRAMMAR_PACKAGES = ("outlines", "xgrammar", "llguidance", "lmformatenforcer", "transformers_cfg", "formatron")
 
 
-def refuse_arguments(setting: Callable[[str], Any], copt: bool) -> None:
+def warn_of_grammars(processors: Iterable[Any]) -> None:
+    for processor in processors:
+        if any(kind.__module__.partition(".")[0] in _GRAMMAR_PACKAGES for kind in type(processor).__mro__):
+            warnings.warn(
+                f"{type(processor).__name__} in `logits_processor` keeps its place in the grammar, so it goes wrong "
+                "after a rejected draft. Pass `constraint_factory=lambda: ...`, which makes a fresh one each time.",
+                stacklevel=2,
+            )
+
+
+def refuse_arguments(setting: Callable[[str], Any]) -> None:
     """Raise for a setting that would not be honoured. `setting` looks one up, in the call or a stored config."""
-    refused = _REFUSED
-    if copt and setting("return_dict_in_generate"):
-        refused = refused | dict.fromkeys(("output_scores", "output_logits"), ((False,), _UNALIGNED))
-    for name, (neutral, remedy) in refused.items():
+    for name, (neutral, remedy) in _REFUSED.items():
         value = setting(name)
         if value is not None and not any(value == harmless for harmless in neutral):
             raise ValueError(f"`{name}` is not supported by hf-copt. {remedy}")

@@ -4,6 +4,7 @@ Every running row feeds one token at every step. So index `i` of any row's raw s
 the last `n` columns are the last `n` tokens that each row has fed.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.cache.build import DecodeCache
+from hf_copt.engine.compat import to_device
+from hf_copt.engine.decoding.reencode import Reencoder
 from hf_copt.engine.decoding.soft_inputs import SoftEmbedder, Tape
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.model.static_steps import FixedSteps
+from hf_copt.engine.model.static_steps import StaticSteps
 
 
 @dataclass
@@ -35,19 +38,33 @@ class Prefilled:
 class Batch:
     """The rows that are running, by slot, with their cache, mask, positions and tape.
 
-    With `fixed` steps the shapes never change: finished rows keep their slots and idle.
+    Args:
+        make_static: Gives static steps for a cache. The shapes then never change: finished rows idle in their slots.
+        reencode: Fills a new cache once a row outgrows the model's short rotation, if one can.
     """
 
-    def __init__(self, runner: Runner, rows: list[Row], start: Prefilled, fixed: FixedSteps | None = None) -> None:
-        self.runner, self.rows, self._fixed = runner, list(rows), fixed
+    def __init__(
+        self,
+        runner: Runner,
+        rows: list[Row],
+        start: Prefilled,
+        make_static: Callable[[DecodeCache], StaticSteps] | None = None,
+        reencode: Reencoder | None = None,
+    ) -> None:
+        self.runner, self.rows, self._make_static, self._reencode = runner, list(rows), make_static, reencode
+        self._static = None if make_static is None else make_static(start.cache)
+        rules = rows[0].rules
         self.cache, self.mask, self.positions, self.logits = start.cache, start.mask, start.positions, start.logits
         self.steps = 0  # how many tokens each row has fed since the prompt
-        self._erase = rows[0].rules.config.show_draft == "never"
+        self._erase, self._replays = rules.config.show_draft == "never", rules.replays
         self._first_columns: list[int] = self.mask.int().argmax(1).tolist()
         self._showing = [False] * len(rows)
         self._drafting = any(row.phase == "draft" for row in rows)
         self._prompt_logits = self.logits if any(row.thinks_from_prompt for row in rows) else None
-        self.tape = Tape(SoftEmbedder(runner.model), runner.scratch_bytes // 2) if self._drafting else None
+        self.tape = None
+        if self._drafting:
+            embed = SoftEmbedder(runner) if self._replays else None
+            self.tape = Tape([row.index for row in rows], embed, "entropy" in rules.needs, runner.scratch_bytes // 2)
         for layer in self.cache.stateful if self._drafting else ():
             layer.mark_prompt(self._erase)
 
@@ -58,25 +75,28 @@ class Batch:
 
     def feed(self, tokens: Tensor) -> None:
         """Drop finished rows, apply what the others have decided, and feed them their `(slots,)` tokens."""
-        if self._fixed is None:
+        if self._static is None:
             tokens = self._drop_finished(tokens)
             self._free_unseen_columns()
+        if self._reencode is not None and self._reencode.is_due(self.positions):
+            self.cache = self._reencode(self.rows, self.mask, self.positions, self.steps)
+            self._static = None if self._make_static is None else self._make_static(self.cache)
         running = [(slot, row) for slot, row in enumerate(self.rows) if not row.done]
         rejected = [slot for slot, row in running if row.just_rejected]
         self.mask = torch.cat([self.mask, self.mask.new_ones(len(self.rows), 1)], 1)
         self._show_or_hide(running, rejected)
         self._prepare_replays(running)
 
-        if self._fixed is None:
+        if self._static is None:
             indices = [row.index for row in self.rows]
             logits = self.runner.forward(indices, self.cache, self.mask, self.positions, input_ids=tokens[:, None])
         else:
-            logits = self._fixed(tokens[:, None], self.mask, self.positions)
+            logits = self._static(tokens[:, None], self.mask, self.positions)
         self.logits = logits[:, -1].to(self.mask.device, torch.float32)
         self.positions = self.positions + 1
         self.steps += 1
 
-        for slot, row in enumerate(self.rows if self._fixed else ()):
+        for slot, row in enumerate(self.rows if self._static else ()):
             if row.done:
                 self.positions[..., slot, :] = 0  # an idle row must not run past the model's positions
         for slot in rejected:
@@ -93,16 +113,17 @@ class Batch:
             for layer in self.cache.stateful:
                 layer.hide(slot)
         for slot, row in running:
-            if row.visible != self._showing[slot]:
+            if row.state.visible != self._showing[slot]:
                 # The ending token is never shown again.
-                self.mask[slot, raw_start : raw_start + row.draft_steps - 1] = self._showing[slot] = row.visible
+                self.mask[slot, raw_start : raw_start + row.draft_steps - 1] = self._showing[slot] = row.state.visible
 
     def _prepare_replays(self, running: list[tuple[int, Row]]) -> None:
-        anchors = {slot: row.anchor for slot, row in running if row.anchor is not None}
+        anchors = {slot: row.state.anchor for slot, row in running if row.state.anchor is not None}
         oldest = min(anchors.values(), default=self.steps + 1)
-        self.cache.lookback.columns = self.steps + 1 - oldest
-        if self.cache.recurrent and (starting := [slot for slot, anchor in anchors.items() if anchor == self.steps]):
-            slots = torch.tensor(starting).to(self.mask.device, non_blocking=True)
+        self.cache.lookback.columns = self.steps + 1 - oldest if self._replays else 0
+        starting = [slot for slot, anchor in anchors.items() if anchor == self.steps]
+        if self._replays and self.cache.recurrent and starting:
+            slots = to_device(starting, self.mask.device)
             for layer in self.cache.stateful:
                 layer.checkpoint(slots)
         if self.tape is not None and any(row.scores_ahead for _, row in running):

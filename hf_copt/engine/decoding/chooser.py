@@ -10,22 +10,49 @@ from hf_copt.engine.decoding.processors import Constraints, Processors, keep_onl
 from hf_copt.engine.decoding.sampler import TOO_MANY_TIES, Sampler
 
 
+class StepOutputs:
+    """A tensor over the vocabulary for each token that a row has chosen."""
+
+    def __init__(self) -> None:
+        self._chosen_from: dict[tuple[int, int], Tensor] = {}
+
+    def keep(self, row: Row, values: Tensor) -> None:
+        self._chosen_from[row.index, len(row.raw)] = values
+
+    def aligned(self, rows: list[Row], returned: list[list[int]], like: Tensor) -> tuple[Tensor, ...]:
+        """A `(rows, vocabulary)` tensor for each column of the padded `returned` tokens, with the width of `like`.
+
+        Markers that were put in, and padding, are certain: 0 for that token and -inf for all others.
+        """
+        columns = []
+        for column, tokens in enumerate(zip(*returned, strict=True)):
+            columns.append(like.new_full((len(rows), like.shape[1]), -torch.inf))
+            for row, token, values in zip(rows, tokens, columns[-1], strict=True):
+                source = row.transcript.sources[column] if column < len(row.transcript.ids) else None
+                if source is None or (kept := self._chosen_from.pop((row.index, source), None)) is None:
+                    values[token : token + 1] = 0.0
+                    continue
+                values.copy_(kept)
+                if (chosen := row.raw[source]) != token:  # it is returned without its leading space
+                    values[token], values[chosen] = kept[chosen], kept[token]
+        return tuple(columns)
+
+
 @dataclass
 class Chooser:
     """Processors, then constraints, then the sampler.
 
     Attributes:
         fallback: The end token, taken when every token that is allowed is one that the row vetoes.
-        scores, logits: If not `None`, each step's processed scores and raw logits are added, for all `size` rows.
+        scores, logits: Where to keep each step's processed scores and raw logits, if anywhere.
     """
 
     processors: Processors
     constraints: Constraints | None
     sampler: Sampler
     fallback: int | None
-    size: int
-    scores: list[Tensor] | None = None
-    logits: list[Tensor] | None = None
+    scores: StepOutputs | None = None
+    logits: StepOutputs | None = None
 
     def __call__(self, rows: list[Row], logits: Tensor) -> list[int]:
         """A token for each slot. That of a finished row, or of one with a forced token, means nothing."""
@@ -56,10 +83,15 @@ class Chooser:
             if left is None:
                 return token if self.fallback is None else self.fallback
             token = int(self.sampler.draw(left, narrow=False))
+            if self.scores is not None:
+                self.scores.keep(row, self.sampler.warp(left)[0].clone())
         return token
 
     def _keep_outputs(self, rows: list[Row], logits: Tensor, scores: Tensor) -> None:
-        for kept, tensor in ((self.logits, logits), (self.scores, scores)):
-            if kept is not None:
-                kept.append(tensor.new_zeros(self.size, tensor.shape[1]))
-                kept[-1][[row.index for row in rows]] = self.sampler.warp(tensor) if kept is self.scores else tensor
+        for outputs, tensor in ((self.logits, logits), (self.scores, scores)):
+            if outputs is not None:
+                for row, values in zip(
+                    rows, self.sampler.warp(tensor) if outputs is self.scores else tensor, strict=True
+                ):
+                    if not (row.done or row.forced):
+                        outputs.keep(row, values.clone())

@@ -1,10 +1,10 @@
 """`GenerationGuard`: a deadline and a loop detector."""
 
-import inspect
 import time
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 from transformers import StoppingCriteria
 
 from hf_copt.core.validation import threshold, whole_number
+from hf_copt.engine.compat import stock_loop_variables
 
 GuardReason = Literal["time_limit", "repeated_block"]
 
-RULER_VARIETY = 8  # a drawing has at most one distinct token for this many
-# A drawing must occur this many times as often, unless it is one unbroken run.
-RULER_PATIENCE = 4
+MIN_DRAWING = 8  # a shorter block has too few tokens to judge its variety by
+# The identical rows of an empty grid must occur this many times as often as other text.
+DRAWING_PATIENCE = 4
 
 
 class GenerationGuard(StoppingCriteria):
@@ -41,7 +42,6 @@ class GenerationGuard(StoppingCriteria):
     _checks: int
     _previous: Tensor | None
     _call: "weakref.ref[Any] | None"
-    # For `generate_bounded`: each row's count of returned tokens, and why it ended if this package's loop ran it.
     _lengths: Any
     _endings: list[Any]
 
@@ -71,9 +71,13 @@ class GenerationGuard(StoppingCriteria):
             raise ValueError(f"The latest call had {len(self.reasons)} rows. Read `reasons`, which has one for each.")
         return self.reasons[0] if self.reasons else None
 
+    def reset(self) -> None:
+        """Restart the clock and forget the history. `generate` needs no such call, but a loop of your own may."""
+        self._start_call(0)
+
     def __call__(self, input_ids: Tensor, scores: Any = None, **kwargs: Any) -> Any:
         rows, width = input_ids.shape
-        caller = _stock_loop()
+        caller = stock_loop_variables()
         if self._is_new_call(input_ids, caller.get("generation_config")):
             self._start_call(rows)
             self._prompt = width - 1 if self.prompt_length is None else self.prompt_length
@@ -98,7 +102,7 @@ class GenerationGuard(StoppingCriteria):
             return torch.zeros(rows, dtype=torch.bool, device=input_ids.device)
         return torch.tensor([reason is not None for reason in self.reasons], device=input_ids.device)
 
-    # CopT drives the guard through the next three methods, with the tokens of each phase.
+    # CopT drives the guard through the next four methods. Recipes that are already published call them too.
 
     def _start_call(self, rows: int) -> None:
         self.reasons, self._endings = [None] * rows, []
@@ -106,11 +110,21 @@ class GenerationGuard(StoppingCriteria):
         self._prompt = self._checks = self._lengths = 0
         self._previous = self._call = None
 
+    def _end_call(self, lengths: list[int], endings: list[Any]) -> None:
+        self._lengths, self._endings = torch.tensor(lengths), endings
+        own = ("repeated_block", "time_limit") if self._expired() else ("repeated_block",)
+        self.reasons = [ending if ending in own else None for ending in endings]
+
     def _expired(self) -> bool:
         return self.max_seconds is not None and time.monotonic() - self._started >= self.max_seconds
 
     def _phase_loops(self, tokens: Sequence[int]) -> bool:
         return len(tokens) % self.check_every == 0 and self._repeats(tokens[-self.window :])
+
+    def _ending(self, row: int) -> tuple[int | None, Any]:
+        """How many tokens a row of the latest call returned, and why it ended, as far as the guard was told."""
+        length = int(self._lengths[row]) if torch.is_tensor(self._lengths) else None
+        return length, self._endings[row] if self._endings else None
 
     def _repeats(self, tokens: Sequence[int]) -> bool:
         span = self.block_size * self.repeats
@@ -120,11 +134,17 @@ class GenerationGuard(StoppingCriteria):
         text = "".join(map(chr, tokens))
         block = text[-self.block_size :]
         count = text.count(block)
-        if count < self.repeats or not _is_drawing(block):
+        if count < self.repeats or not _has_little_variety(block):
             return count >= self.repeats
-        run = text[-span:]
-        unbroken = any(run[period:] == run[:-period] for period in range(1, self.block_size + 1))
-        return unbroken or count >= RULER_PATIENCE * self.repeats
+        # A table repeats its divider any number of times. In a loop, what lies between repeats too.
+        if any(_ends_in_copies(text, period, span) for period in range(1, self.block_size + 1)):
+            return True
+        periods = range(self.block_size + 1, len(text) // self.repeats + 1)
+        return any(
+            _ends_in_copies(text, period, min(self.window, period * self.repeats * DRAWING_PATIENCE))
+            for period in periods
+            if text.endswith(block, 0, -period)
+        )
 
     def _is_new_call(self, input_ids: Tensor, call: object) -> bool:
         previous = self._previous
@@ -138,22 +158,14 @@ class GenerationGuard(StoppingCriteria):
         return vars(self) | {"_previous": None, "_call": None}
 
 
-def _is_drawing(block: str) -> bool:
-    """Whether a block has so little variety that it may be a ruler, a table's divider or part of a box."""
-    counts = Counter(block).values()
-    few_kinds = len(counts) <= len(block) // RULER_VARIETY
-    return len(block) >= RULER_VARIETY and (few_kinds or 2 * max(counts) > len(block))
+def _has_little_variety(block: str) -> bool:
+    """Whether a block may be a ruler, a table's divider or part of a box, however its characters are tokenised."""
+    pairs = set(pairwise(block))
+    return len(block) >= MIN_DRAWING and (
+        len(pairs) <= len(block) // 3 or 2 * max(Counter(block).values()) > len(block)
+    )
 
 
-def _stock_loop() -> dict[str, Any]:
-    """The variables of the transformers loop that is calling the guard, if one is.
-
-    A criterion is told neither when a new call starts nor which rows have finished. From the tokens alone, a finished
-    row's padding looks like a loop, and a call that continues the last one's output looks like the same call.
-    """
-    frame = inspect.currentframe()
-    for _ in range(4):
-        frame = frame.f_back if frame else None
-        if frame and frame.f_globals.get("__name__") == "transformers.generation.utils":
-            return frame.f_locals if "generation_config" in frame.f_locals else {}
-    return {}
+def _ends_in_copies(text: str, period: int, length: int) -> bool:
+    """Whether the last `length` characters repeat with this period."""
+    return len(text) >= length and text[-length + period :] == text[-length:-period]

@@ -8,6 +8,7 @@ import transformers as tf
 from torch import Tensor
 
 from hf_copt.core.rows.row import Row
+from hf_copt.engine.compat import to_device
 from hf_copt.engine.decoding.sampler import CUTTING_WARPERS
 
 _MINIMUMS = (tf.MinLengthLogitsProcessor, tf.MinNewTokensLengthLogitsProcessor)
@@ -39,8 +40,8 @@ class Histories:
         if any(row.just_rejected and not row.done for row in self._rows):
             self._rebuild()
             return
-        latest = torch.tensor([[self._pad if row.done else row.raw[-1]] for row in self._rows])
-        self.ids = torch.cat([self.ids, latest.to(self._device, non_blocking=True)], 1)
+        latest = [[self._pad if row.done else row.raw[-1]] for row in self._rows]
+        self.ids = torch.cat([self.ids, to_device(latest, self._device)], 1)
 
     def unpadded(self) -> Tensor:
         """The histories with each row's first token in place of its padding, for what counts distinct tokens."""
@@ -57,14 +58,15 @@ class Histories:
 class Processors:
     """A call's logits processors. They get the whole batch at every step, since some are bound to its size."""
 
-    def __init__(self, processors: Sequence[Any], rows: list[Row], ids: Tensor, mask: Tensor, pad: int) -> None:
+    def __init__(
+        self, processors: Sequence[Any], rows: list[Row], ids: Tensor, prompts: list[list[int]], pad: int
+    ) -> None:
         self._size, self._width = len(rows), ids.shape[1]
         self._processors = processors
         # The last step's scores before any warper among the processors cut their tail off.
         self.uncut: Tensor | None = None
         self._histories = None
         if any(type(processor) not in _BY_LENGTH for processor in processors):
-            prompts = [prompt[seen].tolist() for prompt, seen in zip(ids, mask, strict=True)]
             self._histories = Histories(rows, prompts, self._width, pad, ids.device)
 
     def advance(self) -> None:
@@ -75,7 +77,7 @@ class Processors:
         """The processed scores of the `running` rows. `logits` is left as it is."""
         if not self._processors:
             return logits
-        indices = torch.tensor([row.index for row in running]).to(logits.device, non_blocking=True)
+        indices = to_device([row.index for row in running], logits.device)
         scores = logits.new_zeros(self._size, logits.shape[1]).index_copy_(0, indices, logits)
         self.uncut = None
         for processor in self._processors:
@@ -94,7 +96,11 @@ class Processors:
         for row in running:
             # An end token in thinking only closes it, so no minimum length has a reason to forbid one.
             closes_thinking = row.phase == "thinking" and row.rules.config.ensure_answer
-            if not (closes_thinking and type(processor) in _MINIMUMS):
+            if type(processor) is tf.SuppressTokensAtBeginLogitsProcessor:
+                # What a caller sees begin is the text of a draft or an answer, after the markers.
+                if row.at_first_word and not row.allowed:
+                    groups.setdefault(processor.begin_index - self._width, []).append(row.index)
+            elif not (closes_thinking and type(processor) in _MINIMUMS):
                 groups.setdefault(row.returned_length, []).append(row.index)
         for length, indices in groups.items():
             shape = scores.new_zeros((), dtype=torch.long).expand(len(indices), self._width + length)

@@ -1,13 +1,14 @@
-"""Each chosen token's hard log-probability and soft embedding, kept until no replay can need them."""
+"""What gates and replays need of each step: a token's log-probability, and its entropy and soft embedding."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_copt.engine.cache.store import Columns, Rows
-from hf_copt.engine.model.cpu_kernels import has_hooks, tiling_pays
+from hf_copt.engine.cache.store import BatchIndex, Columns
+from hf_copt.engine.model.cpu_kernels import kernels_enabled, tiling_pays
+from hf_copt.engine.model.hooks import has_hooks
+from hf_copt.engine.model.runner import Runner
 
 MAX_PENDING_STEPS = 64
 # Probabilities below exp(-60) change no sum, and would be slow subnormal numbers in the product.
@@ -18,27 +19,39 @@ TABLE_SLICE = 2048
 class SoftEmbedder:
     """`probabilities @ embedding_table`, with the table as the model's embedding module applies it."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, runner: Runner) -> None:
+        model, adapters = runner.model, runner.adapters
         module = model.get_input_embeddings()
         weight = getattr(module, "weight", None)
         scale = getattr(module, "embed_scale", 1.0)
         simple = type(module).forward is nn.Embedding.forward or (
             isinstance(module, nn.Embedding) and hasattr(module, "embed_scale")
         )
+        # The adapter of each of the call's rows, if adapters change the embeddings.
+        self._adapters = adapters.names if adapters.applies_to(module) else []
         if simple and type(weight) is nn.Parameter and not weight.is_meta and not has_hooks(module):
-            self._table: Tensor = weight.detach()
+            self._tables = {"": weight.detach()}
             self._scale = torch.as_tensor(scale).to(weight.device, weight.dtype)
         else:
             # Offloaded, sharded, quantised or adapted: only the module knows its rows.
             size = model.config.get_text_config(decoder=True).vocab_size
             device = "cpu" if model.device.type == "meta" else model.device
-            self._table = module(torch.arange(size, device=device)[None])[0]
-            self._scale = self._table.new_ones(())
+            self._tables = {}
+            for adapter, row in ({name: row for row, name in enumerate(self._adapters)} or {"": 0}).items():
+                adapters.select([row])
+                self._tables[adapter] = module(torch.arange(size, device=device)[None])[0]
+            self._scale = self._tables[adapter].new_ones(())
 
-    def __call__(self, probabilities: Tensor) -> Tensor:
-        """`(n, vocabulary)` in float32 to `(n, hidden)` in the table's dtype."""
-        size = min(probabilities.shape[1], len(self._table))
-        table, probabilities = self._table[:size], probabilities[:, :size].to(self._table.device)
+    def __call__(self, probabilities: Tensor, rows: Sequence[int]) -> Tensor:
+        """`(steps, rows, vocabulary)` in float32 to `(steps, rows, hidden)`, for these rows of the call."""
+        if self._adapters:
+            tables = (self._tables[self._adapters[row]] for row in rows)
+            return torch.stack([self._embed(probabilities[:, slot], table) for slot, table in enumerate(tables)], 1)
+        return self._embed(probabilities.flatten(0, 1), self._tables[""]).view(*probabilities.shape[:2], -1)
+
+    def _embed(self, probabilities: Tensor, table: Tensor) -> Tensor:
+        size = min(probabilities.shape[1], len(table))
+        table, probabilities = table[:size], probabilities[:, :size].to(table.device)
         if not table.is_cpu or table.dtype == torch.float32:
             return _mix(probabilities.to(table.dtype), table) * self._scale
         # Half-precision products are very slow on many CPUs. Widening a slice at a time avoids a second table.
@@ -49,7 +62,7 @@ class SoftEmbedder:
 
 
 def _mix(probabilities: Tensor, table: Tensor) -> Tensor:
-    if not (table.is_cpu and table.is_contiguous() and tiling_pays()):
+    if not (table.is_cpu and table.is_contiguous() and tiling_pays() and kernels_enabled()):
         return probabilities @ table
     count = torch.get_num_threads()
     size = len(table) // count * count
@@ -62,10 +75,12 @@ class Tape:
     """One column for each step. Memory grows with `steps x hidden size`, never with the vocabulary.
 
     Distributions wait until they fill `pending_bytes`, so that one product reads the embedding table for many steps.
+    Without `embed`, no soft embeddings are kept.
     """
 
-    def __init__(self, embed: SoftEmbedder, pending_bytes: int) -> None:
-        self._embed, self._pending_bytes = embed, pending_bytes
+    def __init__(self, rows: Sequence[int], embed: SoftEmbedder | None, entropy: bool, pending_bytes: int) -> None:
+        self._rows, self._embed, self._entropy = list(rows), embed, entropy
+        self._pending_bytes = 0 if embed is None else pending_bytes
         self._hard, self._soft = Columns(), Columns(spare=64)
         self._pending = torch.empty(0, 0, 0)  # (steps, slots, vocabulary)
         self._waiting = 0
@@ -76,16 +91,25 @@ class Tape:
             steps = min(MAX_PENDING_STEPS, max(1, self._pending_bytes // (4 * logits.numel())))
             self._pending = logits.new_empty(steps, *logits.shape)
         logprobs = torch.log_softmax(logits, -1, out=self._pending[self._waiting])
-        self._hard.append(logprobs.gather(1, tokens[:, None])[:, None, None])
-        logprobs.clamp_(min=MIN_LOGPROB).exp_()
-        self._waiting += 1
-        if self._waiting == len(self._pending):
-            self._flush()
+        measures = logprobs.gather(1, tokens[:, None])
+        if self._entropy:
+            clamped = logprobs.clamp_(min=MIN_LOGPROB)
+            measures = torch.cat([measures, -clamped.exp().mul_(clamped).sum(1, keepdim=True)], 1)
+        self._hard.append(measures[:, None, None])
+        if self._embed is not None:
+            logprobs.clamp_(min=MIN_LOGPROB).exp_()
+            self._waiting += 1
+            if self._waiting == len(self._pending):
+                self._flush()
 
-    def read(self, first: int, rows: Rows) -> tuple[Tensor, Tensor]:
-        """From step `first` on: soft embeddings `(rows, steps, hidden)` and hard log-probabilities `(rows, steps)`."""
+    def measures(self, slot: int, first: int, count: int) -> Tensor:
+        """`(1, count)`: the log-probabilities of `count` steps. With entropies, `(2, count)`."""
+        return self._hard.read(first, first + count, slice(slot, slot + 1))[0, 0].T
+
+    def embeddings(self, first: int, rows: BatchIndex) -> Tensor:
+        """`(rows, steps, hidden)`: the soft embeddings from step `first` on."""
         self._flush()
-        return self._soft.read(first, rows=rows)[:, 0], self._hard.read(first, rows=rows)[:, 0, :, 0]
+        return self._soft.read(first, rows=rows)[:, 0]
 
     def forget(self, before: int) -> None:
         self._hard.forget(before)
@@ -95,11 +119,11 @@ class Tape:
         self._flush()
         self._hard.select(slots)
         self._soft.select(slots)
+        self._rows = [self._rows[slot] for slot in slots]
 
     def _flush(self) -> None:
-        if self._waiting:
-            pending = self._pending[: self._waiting]
+        if self._waiting and self._embed is not None:
             with torch.autocast("cpu", enabled=False):
-                soft = self._embed(pending.flatten(0, 1)).unflatten(0, pending.shape[:2])
+                soft = self._embed(self._pending[: self._waiting], self._rows)
             self._soft.append(soft.transpose(0, 1)[:, None])
             self._waiting = 0

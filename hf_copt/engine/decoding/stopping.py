@@ -1,18 +1,23 @@
-"""Stopping criteria, deadlines and guards.
+"""Stopping criteria, deadlines and guards, and the streaming of the tokens that they can no longer take back.
 
 Criteria see the prompt and the answers so far, one column at a time, because many of them remember a match for good.
 A column is shown once every row has reached it or finished, so a row that is ahead may be cut back.
 """
 
+import copy
 import time
 from collections.abc import Sequence
+from inspect import isroutine
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MaxTimeCriteria
+from transformers import MaxTimeCriteria, StoppingCriteria
 
 from hf_copt.core.rows.row import Row
+from hf_copt.core.trace import FinishReason
+
+MAX_COPIED_ITEMS = 4096  # a record of matches has an entry for each row; anything larger is a table
 
 
 def is_guard(criterion: object) -> bool:
@@ -20,8 +25,8 @@ def is_guard(criterion: object) -> bool:
     return hasattr(criterion, "_phase_loops")
 
 
-class Watch:
-    """Ends rows from outside. Call `step` after each step."""
+class StoppingChecks:
+    """Applies stopping criteria and deadlines to the answers. Call `step` after each step."""
 
     def __init__(self, criteria: Sequence[Any], rows: list[Row], prompts: Tensor, pad: int) -> None:
         self._rows, self._seen, self._pad = rows, prompts, pad
@@ -32,13 +37,12 @@ class Watch:
         self._watched = {row.index for row in rows} if self._criteria else set()
         for guard in self._guards:
             guard._start_call(len(rows))
-        self._ordinary = all(row.phase == "answer" for row in rows)
+        self._ordinary = all(row.markers is None for row in rows)
         self._true_of_prompt = [] if self._ordinary else [self._poll(criterion) for criterion in self._criteria]
 
     def settled_length(self, row: Row) -> int:
         """How many of the row's returned tokens no criterion can take back."""
-        start, length = row.transcript.answer_start, len(row.transcript.ids)
-        return length if start is None or row.index not in self._watched else min(length, start + self._shown)
+        return row.transcript.watched[self._shown] if self._has_column(row) else len(row.transcript.ids)
 
     def step(self) -> None:
         late = any(time.time() - clock.initial_timestamp > clock.max_time for clock in self._clocks)
@@ -57,25 +61,17 @@ class Watch:
     def report(self) -> None:
         """Tell each guard which rows it stopped."""
         for guard in self._guards:
-            guard._lengths = torch.tensor([len(row.transcript.ids) for row in self._rows])
-            guard._endings = [row.finish_reason for row in self._rows]
-            own = ("repeated_block", "time_limit") if guard._expired() else ("repeated_block",)
-            guard.reasons = [row.finish_reason if row.finish_reason in own else None for row in self._rows]
+            guard._end_call([len(row.transcript.ids) for row in self._rows], [row.finish_reason for row in self._rows])
 
-    def _ask(self, criterion: Any) -> list[bool]:
-        return torch.as_tensor(criterion(self._seen, None)).expand(len(self._rows)).tolist()
+    def _ask(self, criterion: Any, ids: Tensor) -> list[bool]:
+        return torch.as_tensor(criterion(ids, None)).expand(len(self._rows)).tolist()
 
     def _poll(self, criterion: Any) -> list[bool]:
-        """Ask with no new column. smolagents' criterion adds the last token to a text at every call: undo that."""
-        texts = {name: value for name, value in getattr(criterion, "__dict__", {}).items() if isinstance(value, str)}
-        fired = self._ask(criterion)
-        for name, value in texts.items():
-            if str(getattr(criterion, name)).startswith(value):
-                setattr(criterion, name, value)
-        return fired
+        """Ask with no new column."""
+        return [False] * len(self._rows) if _counts_calls(criterion) else self._ask(criterion, self._seen)
 
     def _has_column(self, row: Row) -> bool:
-        return row.index in self._watched and row.transcript.answer_length > self._shown
+        return row.index in self._watched and len(row.transcript.watched) > self._shown
 
     def _column_ready(self) -> bool:
         return any(map(self._has_column, self._rows)) and all(row.done or self._has_column(row) for row in self._rows)
@@ -93,10 +89,53 @@ class Watch:
         column = [self._pad] * len(self._rows)
         for row in showing:
             column[row.index] = row.transcript.ids[self.settled_length(row)]
-        self._seen = torch.cat([self._seen, self._seen.new_tensor(column)[:, None]], 1)
+        before, self._seen = self._seen, torch.cat([self._seen, self._seen.new_tensor(column)[:, None]], 1)
         self._shown += 1
-        answers = [self._ask(criterion) for criterion in self._criteria]
-        for row in showing:
-            if any(fired[row.index] for fired in answers):
-                self._watched.discard(row.index)
-                row.stop_at(self._shown)
+        reasons: dict[int, FinishReason] = {}
+        for criterion in self._criteria:
+            earlier = _snapshot(criterion)
+            fired = self._ask(criterion, self._seen)
+            if stopped := [row.index for row in showing if fired[row.index]]:
+                # One that would have fired without the new token has not matched it, but is cancelling.
+                asks = self._shown > 1 and not _counts_calls(criterion)
+                anyway = self._ask(earlier, before) if asks else [False] * len(fired)
+                reasons |= {i: "cancelled" if anyway[i] and reasons.get(i) != "stop" else "stop" for i in stopped}
+        for index, reason in reasons.items():
+            self._watched.discard(index)
+            self._rows[index].stop_at(self._shown, reason)
+
+
+def _counts_calls(criterion: object) -> bool:
+    """smolagents' criterion adds the last token to a text at every call, so it must see each token once."""
+    return type(criterion).__name__ == "StopOnStrings" and type(criterion).__module__.startswith("smolagents")
+
+
+def _snapshot(value: Any, depth: int = 3) -> Any:
+    """A copy of a criterion with its own record of matches. It shares flags, events and tokenizers."""
+    if depth and (depth == 3 or isinstance(value, StoppingCriteria)) and hasattr(value, "__dict__"):
+        if isroutine(value) or isinstance(value, list):
+            return value
+        twin = copy.copy(value)
+        vars(twin).update({name: _snapshot(member, depth - 1) for name, member in vars(value).items()})
+        return twin
+    if isinstance(value, list) and value and isinstance(value[0], StoppingCriteria):
+        return type(value)(_snapshot(member, depth) for member in value)
+    if isinstance(value, list | set | dict) and len(value) <= MAX_COPIED_ITEMS:
+        return copy.copy(value)
+    return value.clone() if isinstance(value, Tensor) and value.numel() <= MAX_COPIED_ITEMS else value
+
+
+class Stream:
+    """Hands the returned tokens to a streamer, column by column, as soon as they are final."""
+
+    def __init__(self, streamer: Any, rows: list[Row], checks: StoppingChecks, pad: int) -> None:
+        self._streamer, self._rows, self._checks, self._pad = streamer, rows, checks, pad
+        self._sent = 0
+
+    def flush(self) -> None:
+        final = [self._checks.settled_length(row) for row in self._rows]
+        waiting = [n for n, row in zip(final, self._rows, strict=True) if not row.done or n < len(row.transcript.ids)]
+        while self._sent < min(waiting, default=max(final)):
+            column = (row.transcript.ids[self._sent : self._sent + 1] or [self._pad] for row in self._rows)
+            self._streamer.put(torch.tensor([token for (token,) in column]))
+            self._sent += 1

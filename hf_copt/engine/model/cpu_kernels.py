@@ -1,8 +1,10 @@
 """Quicker ways to run a model's linear layers and norms on the few tokens of a step or a replay.
 
 They read the model's own weights, copy none for good, and differ from its own results only by rounding.
+They are no part of CopT, and `HF_COPT_CPU_KERNELS=0` turns them off.
 """
 
+import os
 import platform
 from collections.abc import Callable
 from functools import cache
@@ -14,11 +16,17 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from hf_copt.engine.model.hooks import has_hooks
+
 MIN_WEIGHTS = 1 << 16  # below this a product is all overhead
 TILE_ROWS = range(48, 193)
 MIN_ONEDNN_TOKENS = 4  # fewer do not repay its packing of the weights
 MIN_WIDENED_TOKENS = 8
 WIDENED_WEIGHTS = 1 << 20  # how many are converted at a time
+
+
+def kernels_enabled() -> bool:
+    return os.environ.get("HF_COPT_CPU_KERNELS") != "0"
 
 
 @cache
@@ -134,12 +142,11 @@ def _direct_class(kind: Any) -> type[nn.Module]:
     return type(kind.__name__, (kind,), {"__call__": call})
 
 
-def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def with_fast_forward(module: nn.Module) -> nn.Module:
+    """A Linear or RMSNorm with the same weights and a faster kernel, or else `module` itself.
 
-
-def quicken(module: nn.Module) -> nn.Module:
-    """A stand-in for a leaf `module` that shares its state, or `module` itself if there is no quicker way."""
+    It skips the dispatch to hooks, so it must not be used while there are global ones.
+    """
     kind: Any = type(module)
     make = _shortcut_maker(kind)
     hooked = has_hooks(module) or "forward" in vars(module)

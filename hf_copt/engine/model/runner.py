@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_copt.engine.compat import attention_name, cache_keyword, set_experts, switches_experts
 from hf_copt.engine.model.attention import AttentionContext
-from hf_copt.engine.model.view import make_twin
+from hf_copt.engine.model.cpu_kernels import kernels_enabled
+from hf_copt.engine.model.hooks import AdapterRows, has_caller_hooks, has_global_hooks
+from hf_copt.engine.model.longrope import short_limit, with_rotation
+from hf_copt.engine.model.view import make_view, view_enabled
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # These use their cached state only for inputs of one token.
 _STEPWISE_MODELS = ("jamba",)
 # Scoring works in pieces whose size follows the model's, so that it adds only a few percent to the peak.
@@ -21,68 +24,73 @@ MIN_ACCELERATOR_SCRATCH_BYTES = 128 << 20
 MAX_SCRATCH_BYTES = 512 << 20
 
 
-def cache_keyword(model: Any) -> str:
-    parameters = inspect.signature(model.forward).parameters
-    for name in CACHE_NAMES:
-        if name in parameters:
-            return name
-    raise ValueError(f"{type(model).__name__} takes no cache, so it is not supported. Use stock `generate` for it.")
-
-
 class Runner:
     """Calls one model for one `generate`.
 
+    The caller's hooks must see the caller's modules and ordinary tensors, so tuning gives way to them.
+
+    Args:
+        reads_attention: Whether the call cannot do without our attention, hooks or no hooks.
+
     Attributes:
         model: The caller's model.
-        module: What is called: its twin, if `tuned`.
+        model_view: What is called: a shallow copy if it `uses_custom_attention`, or else the model.
         scratch_bytes: How large a tensor over the vocabulary may be.
-        stepwise: Whether a replay must go one token at a time.
+        stepwise: Whether a pass on a filled cache must go one token at a time.
+        short_limit, long_rotation: For a model with two rotations, where the short one ends, and which is in use.
     """
 
-    def __init__(self, model: Any, synced: bool, compiled: bool) -> None:
+    def __init__(self, model: Any, synced: bool, compiled: bool, reads_attention: bool = False) -> None:
         config = model.config.get_text_config(decoder=True)
         self.model, self.cache_key, self._synced = model, cache_keyword(model), synced
-        self.context = AttentionContext(softcap=config._attn_implementation != "sdpa")
-        self._pass_adapters: list[str] = []
-        twin = make_twin(model, self.context, self._pass_adapters, compiled)
-        self.tuned, self.module = twin is not None, model if twin is None else twin
-        self.adapter_names = list(self._pass_adapters)
+        self.context = AttentionContext(softcap=attention_name(config) != "sdpa")
+        self.adapters = AdapterRows(model)
+        hooked, everywhere = list(filter(has_caller_hooks, model.modules())), has_global_hooks()
+        view = None
+        # A view shares the model's leaves. The compiler knows the model's own linear layers and norms best.
+        if reads_attention or (view_enabled() and not everywhere and not any(module._modules for module in hooked)):
+            view = make_view(model, self.context, fast_leaves=kernels_enabled() and not (compiled or everywhere))
+        self.uses_custom_attention, self.model_view = view is not None, model if view is None else view
         # Offloaded, quantised and remote modules can keep tensors from a pass, which training could not use later.
         weights = list(model.parameters())
         plain_weights = all(type(weight) is nn.Parameter and not weight.is_meta for weight in weights)
-        self._plain = self.tuned and plain_weights and not (compiled or model.training or model.is_remote_code())
+        may_keep_tensors = hooked or everywhere or compiled or model.training or model.is_remote_code()
+        self._inference = self.uses_custom_attention and plain_weights and not may_keep_tensors
         resident = sum(weight.numel() * weight.element_size() for weight in weights if not weight.is_meta)
         least = MIN_SCRATCH_BYTES.get(model.device.type, MIN_ACCELERATOR_SCRATCH_BYTES)
         self.scratch_bytes = min(max(least, resident // SCRATCH_SHARE), MAX_SCRATCH_BYTES)
-        # On an accelerator, older transformers switches the experts' kernel for its own steps. Later, layers choose.
-        switches = hasattr(model, "_optimize_model_for_decode") and model.device.type not in ("cpu", "meta")
-        grouped = self.tuned and switches and config._experts_implementation == "grouped_mm"
-        self._experts_config = self.module.config.get_text_config(decoder=True) if grouped else None
+        switches = self.uses_custom_attention and switches_experts(model, config)
+        self._experts_config = self.model_view.config.get_text_config(decoder=True) if switches else None
+        self.short_limit, self.long_rotation = short_limit(model), False
+        self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self.stepwise = config.model_type in _STEPWISE_MODELS
         self._per_layer = model.get_decoder() if getattr(config, "hidden_size_per_layer_input", 0) else None
 
-    def bookkeeping_off(self) -> AbstractContextManager[Any]:
-        """A context without autograd's records of views and versions, which cost a twentieth of a small step."""
-        return torch.inference_mode() if self._plain else nullcontext()
+    def inference_mode(self) -> AbstractContextManager[Any]:
+        """`torch.inference_mode()`, unless a module may keep tensors. It saves a twentieth of a small step."""
+        return torch.inference_mode() if self._inference else nullcontext()
+
+    def last_logits(self, count: int) -> dict[str, Any]:
+        """The input that asks for the logits of only the last `count` tokens, if the model takes it."""
+        return {"logits_to_keep": count} if self._keeps_logits else {}
 
     def inputs(self, cache: Any, mask: Any, positions: Tensor, **inputs: Any) -> dict[str, Any]:
         if self._experts_config is not None:
-            self._experts_config._experts_implementation_internal = (
-                "batched_mm" if positions.shape[-1] == 1 else "grouped_mm"
-            )
+            set_experts(self._experts_config, one_token=positions.shape[-1] == 1)
+        if self.short_limit is not None:
+            positions = with_rotation(positions, self.long_rotation)
         given = {self.cache_key: cache, "attention_mask": mask, "position_ids": positions, **inputs}
         return given | {"use_cache": True, "return_dict": True}
 
     def forward(self, rows: Sequence[int], cache: Any, mask: Tensor, positions: Tensor, **inputs: Any) -> Tensor:
         """The logits for the call's `rows`. `mask` spans the cache and the new tokens."""
         self.announce(rows, cache)
-        logits: Tensor = self.module(**self.inputs(cache, mask, positions, **inputs)).logits
+        logits: Tensor = self.model_view(**self.inputs(cache, mask, positions, **inputs)).logits
         return logits
 
     def announce(self, rows: Sequence[int], cache: Any) -> None:
         """Say which of the call's rows, and which cache, the next pass is for."""
-        if self.adapter_names:
-            self._pass_adapters[:] = [self.adapter_names[row] for row in rows]
+        self.adapters.select(rows)
         if self.context.biased is not None:
             self.context.biased = cache
         if self._synced:
@@ -96,6 +104,7 @@ class Runner:
 
     def wait_for_peers(self) -> None:
         """With sharded weights every process takes part in every pass, so idle until all have finished."""
+        self.adapters.select([0])
         while self._synced and self._any_peer_running(False):
             self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.model.device), use_cache=False)
 

@@ -10,25 +10,26 @@ from transformers.masking_utils import create_masks_for_generate
 from hf_copt.engine.cache.build import DecodeCache
 from hf_copt.engine.cache.layers import AttentionLayer, WindowedLayer
 from hf_copt.engine.cache.store import Columns
+from hf_copt.engine.compat import would_compile
 from hf_copt.engine.model.runner import Runner
 
 # Capacities are rounded up to this, so that calls of similar lengths share one compiled step.
 CAPACITY_STEP = 256
 
 
-class FixedLayer(WindowedLayer):
+class StaticStepLayer(WindowedLayer):
     """An `AttentionLayer` as a captured step sees it: whole buffers, written at the index that `slot` holds."""
 
     is_compileable = True
 
     def __init__(self, layer: AttentionLayer, capacity: int, slots: dict[Any, Tensor]) -> None:
         super().__init__(layer.window)
-        self.stores = [store for store in layer.stores if isinstance(store, Columns)]
+        self.stores = [store for store in layer.all_stores if isinstance(store, Columns)]
         for store in self.stores:
             store.pin(capacity)
             torch._dynamo.mark_static_address(store.buffer)
         self.buffers = [store.buffer for store in self.stores]
-        self.bias = self.buffers[2].mT if len(self.buffers) > 2 else None
+        self.bias = None if layer.key_bias is None else layer.key_bias.buffer.mT
         device = self.buffers[0].device
         self.slot = slots.setdefault((layer.window, device), torch.zeros(1, dtype=torch.long, device=device))
         torch._dynamo.mark_static_address(self.slot)
@@ -49,7 +50,7 @@ def _step(module: Any, inputs: dict[str, Any]) -> Tensor:
     return logits
 
 
-class FixedSteps:
+class StaticSteps:
     """Runs steps on `cache` for at most `most` columns, with replays that go back at most `lookback`.
 
     Masks are built outside the captured step, as in stock `generate` with a static cache.
@@ -60,15 +61,15 @@ class FixedSteps:
             if not isinstance(layer, AttentionLayer):
                 return layer
             needed = most if layer.window is None else min(most, layer.window + lookback + CAPACITY_STEP // 2)
-            return FixedLayer(layer, -(-needed // CAPACITY_STEP) * CAPACITY_STEP, slots)
+            return StaticStepLayer(layer, -(-needed // CAPACITY_STEP) * CAPACITY_STEP, slots)
 
         slots: dict[Any, Tensor] = {}
         self._runner, self._main, self._cache = runner, cache, cache.derive(fix)
-        layers = [layer for layer in self._cache.layers if isinstance(layer, FixedLayer)]
+        layers = [layer for layer in self._cache.layers if isinstance(layer, StaticStepLayer)]
         self._stores = [store for layer in layers for store in layer.stores]
         self._writers = list({id(layer.slot): layer for layer in layers}.values())
         self._step = _step
-        if runner.model._valid_auto_compile_criteria({runner.cache_key: self._cache}, generation_config):
+        if would_compile(runner.model, self._cache, generation_config):
             self._step = torch.compile(_step, **(generation_config.compile_config or CompileConfig()).to_dict())
 
     def __call__(self, tokens: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
@@ -78,10 +79,10 @@ class FixedSteps:
         for layer in self._writers:
             layer.slot.fill_(layer.stores[0].end - layer.stores[0].offset)
         shape = torch.empty(len(tokens), 1, 0, dtype=runner.model.dtype, device=tokens.device)
-        masks = create_masks_for_generate(runner.module.config, shape, mask, self._cache)
+        masks = create_masks_for_generate(runner.model_view.config, shape, mask, self._cache)
         runner.announce(range(len(tokens)), self._cache)
         # A CUDA graph writes its output to the same memory at every step.
-        logits = self._step(runner.module, runner.inputs(self._cache, masks, positions, input_ids=tokens)).clone()
+        logits = self._step(runner.model_view, runner.inputs(self._cache, masks, positions, input_ids=tokens)).clone()
         for store in self._stores:
             store.end += 1
         for main in self._main.attention:

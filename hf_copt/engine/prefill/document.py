@@ -21,6 +21,10 @@ class Layout:
     columns: list[int]
     chunks: list[tuple[int, int]]
 
+    def columns_needed(self) -> int:
+        """The length of the cache if every window is kept."""
+        return len(self.prefix) + sum(stop - start for start, stop in self.chunks) + len(self.question)
+
     def span(self, window: int) -> tuple[int, int]:
         start, stop = self.chunks[window]
         return self.columns[start], self.columns[stop - 1] + 1
@@ -75,11 +79,21 @@ def lay_out(request: Request, limit: int, reserve: int) -> list[Layout]:
                 f"({len(question)}) and the new tokens ({reserve}) exceed the model's {limit} positions. {remedy}, or "
                 "lower `max_new_tokens` (under CopT, also `draft_max_new_tokens`)."
             )
-        count = -(-len(document) // size)
-        base, longer = divmod(len(document), count)
-        edges = [window * base + min(window, longer) for window in range(count + 1)]
-        layouts.append(Layout(prefix, document, question, columns[1], list(pairwise(edges))))
+        overlap = request.window_config.window_overlap or 0
+        if overlap >= size and len(document) > size:
+            raise ValueError(f"`window_overlap` ({overlap}) must be less than a window ({size} tokens). Lower it.")
+        layouts.append(Layout(prefix, document, question, columns[1], cut_windows(len(document), size, overlap)))
     return layouts
+
+
+def cut_windows(length: int, size: int, overlap: int) -> list[tuple[int, int]]:
+    """The fewest ranges of at most `size`, as even as can be, of which each shares `overlap` with the next."""
+    if length <= size:
+        return [(0, length)]
+    count = -(-(length - overlap) // (size - overlap))
+    base, longer = divmod(length - overlap, count)
+    edges = [window * base + min(window, longer) for window in range(count + 1)]
+    return [(start, stop + overlap) for start, stop in pairwise(edges)]
 
 
 def _spans(request: Request, prompts: list[list[int]]) -> list[tuple[int, int]]:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from hf_copt.core.events import WindowEvent
 from hf_copt.core.trace import Window
 from hf_copt.core.window_config import DEFAULT_KEEP_WINDOWS
 from hf_copt.engine.cache.build import DecodeCache, LayerFactory, build_cache, stock_layers
+from hf_copt.engine.cache.kinds import layer_kind
 from hf_copt.engine.cache.layers import AttentionLayer
 from hf_copt.engine.cache.store import Columns
 from hf_copt.engine.call.request import Request
@@ -48,13 +48,13 @@ def check_windows(request: Request, runner: Runner) -> None:
     model, config = request.model, request.window_config
     layers = stock_layers(model)
     for layer in layers:
-        if type(layer).__name__ != "DynamicLayer":
-            kind = "sliding-window" if getattr(layer, "is_sliding", False) else "recurrent or shared"
+        if layer_kind(layer) != "full":
+            kind = "sliding-window" if layer_kind(layer) == "sliding" else "recurrent or shared"
             raise ValueError(
                 f"{type(model).__name__} has {kind} layers ({type(layer).__name__}), whose states cannot be joined. "
                 "ParallelComp needs a model with full attention in every layer."
             )
-    if (config.capacity or config.attention_calibration) and not runner.tuned:
+    if (config.capacity or config.attention_calibration) and not runner.uses_custom_attention:
         raise ValueError(
             "`capacity` and `attention_calibration` read the attention, which this model's set-up does not allow. "
             "Load it with attn_implementation='sdpa' and without wrapping its `forward`, or drop them."
@@ -63,18 +63,10 @@ def check_windows(request: Request, runner: Runner) -> None:
         if stop > len(layers):
             raise ValueError(f"`attention_calibration` reaches layer {stop}, but must stop at {len(layers)} at most.")
     cached = request.cache is not None and int(request.cache.get_seq_length()) > 0
-    # Text-only calls of vision models carry empty encoder outputs and token types.
-    extra = {name for name, value in request.model_inputs.items() if not _is_blank(value)}
-    extra -= {"position_ids", "logits_to_keep", "use_cache"}
+    extra = request.extra_inputs
     if cached or request.mask.shape != request.ids.shape or extra:
         what = f"`{min(extra)}`" if extra else "A cache that already holds tokens"
         raise ValueError(f"{what} cannot be combined with a document's windows. Pass the whole prompt as `input_ids`.")
-
-
-def _is_blank(value: object) -> bool:
-    if isinstance(value, dict):
-        return all(item is None for item in value.values())
-    return isinstance(value, Tensor) and not bool(value.any())
 
 
 def prefill_windows(
@@ -83,7 +75,7 @@ def prefill_windows(
     """The state after each row's question, left-padded into one cache, and each row's windows."""
     joined: list[_Joined] = []
     for row, layout in enumerate(layouts):
-        repeated = row > 0 and layout == layouts[row - 1] and not runner.adapter_names
+        repeated = row > 0 and layout == layouts[row - 1] and not runner.adapters.names
         joined.append(joined[-1] if repeated else _Encoder(request, runner, row, layout).join())
     device = request.ids.device
     lengths = torch.tensor([item.past[0][0].shape[2] for item in joined], device=device)
@@ -228,7 +220,7 @@ class _Encoder:
                 layer.update(keys.expand(rows, -1, -1, -1), values.expand(rows, -1, -1, -1))
         mask = torch.ones(rows, cached + length, dtype=torch.bool, device=self._device)
         positions = torch.arange(position, position + length, device=self._device).expand(rows, -1)
-        inputs: dict[str, Any] = {"logits_to_keep": keep} if "logits_to_keep" in self._request.model_inputs else {}
+        inputs = runner.last_logits(keep)
         tokens = torch.tensor(ids, device=self._device)
         # A long window goes in pieces, so that its mask grows with its length and not with the square of it.
         piece = length if whole else max(PIECE_TOKENS, keep)

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_copt.engine.cache.build import LayerFactory, build_cache, cache_rows
+from hf_copt.engine.cache.build import DecodeCache, LayerFactory, build_cache, cache_rows
 from hf_copt.engine.call.request import PER_TOKEN_EXTRAS, Request
+from hf_copt.engine.compat import CACHE_NAMES, stock_prefill
 from hf_copt.engine.decoding.batch import Prefilled
 from hf_copt.engine.model.runner import Runner
+from hf_copt.engine.prefill.shared_prefix import read_shared_prefix
 
 
 def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefilled:
@@ -49,10 +51,32 @@ def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefi
             "or without the cache."
         )
 
-    positions = inputs["position_ids"][..., -1:] + 1
+    positions = inputs["position_ids"]
+    runner.long_rotation = runner.short_limit is not None and int(positions.max()) >= runner.short_limit
+    if not cached and not runner.long_rotation:
+        read_shared_prefix(request, runner, cache, ids, mask, positions)
     inputs |= {runner.cache_key: cache, "attention_mask": mask.long(), "use_cache": True}
-    logits = model._prefill(ids, request.generation_config, inputs).logits
-    return Prefilled(cache, mask, positions, logits[:, -1].to(mask.device, torch.float32, copy=True))
+    output = stock_prefill(model, ids, request.generation_config, inputs)
+    if cache.get_seq_length() != mask.shape[1]:
+        cache = _adopt_cache(request, output, make_layer)
+    elif runner.long_rotation and 0 < cached <= (runner.short_limit or 0):
+        raise ValueError(
+            f"The cache was filled under this model's short rotation, and the prompt passes {runner.short_limit} "
+            "positions, where that changes. Pass the whole prompt without the cache."
+        )
+    logits = output.logits[:, -1].to(mask.device, torch.float32, copy=True)
+    return Prefilled(cache, mask, positions[..., -1:] + 1, logits)
+
+
+def _adopt_cache(request: Request, output: Any, make_layer: LayerFactory) -> DecodeCache:
+    """Copy the cache that the model filled instead of ours. Phi drops the one it is given when a prompt is long."""
+    own = next((output[name] for name in CACHE_NAMES if name in output), None)
+    if own is None or int(own.get_seq_length()) != request.mask.shape[1]:
+        raise ValueError(
+            f"{type(request.model).__name__} did not leave the whole prompt in its cache, so the reply would ignore "
+            "it. Leave out `prefill_chunk_size` and any cache of your own, or use stock `generate` for this model."
+        )
+    return build_cache(request.model, make_layer, own, len(request.ids))
 
 
 def _reorder(ids: Tensor, mask: Tensor, inputs: dict[str, Any], ranks: Tensor) -> tuple[Tensor, Tensor]:

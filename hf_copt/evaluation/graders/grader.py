@@ -1,17 +1,14 @@
 """Decide whether a reply gives the expected answer."""
 
-import hashlib
-import importlib
 import re
-import runpy
 import threading
 import unicodedata
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
+from hf_copt.common.functions import function_name, load_function
 from hf_copt.core.validation import suggestion
 from hf_copt.evaluation.extras import require
 
@@ -56,8 +53,8 @@ class Grader:
                 require("math_verify", "Grading mathematics (unlike --grader exact)")
             self.name = grader
         else:
-            self._function = _load_function(grader) if isinstance(grader, str) else grader
-            self.name = _function_name(self._function)
+            self._function = load_function(grader, "--grader", "reply, answer") if isinstance(grader, str) else grader
+            self.name = function_name(self._function)
 
     def correct(self, reply: str, answer: str, choices: Sequence[str] = ()) -> bool:
         """Whether `reply` gives `answer`, which may be a bare result or a worked solution."""
@@ -141,24 +138,3 @@ def _parse_math(text: str, bare: bool) -> list[Any]:
         text = "\\boxed{" + re.sub(r"(?<!\\)\$|\\[()\[\]]", "", text).removesuffix(".") + "}"
     parsed: list[Any] = require("math_verify", "Grading").parse(text, parsing_timeout=_math_seconds())
     return parsed
-
-
-def _load_function(place: str) -> GradingFunction:
-    source, _, name = place.rpartition(":")
-    if source.endswith(".py") and not Path(source).is_file():
-        raise FileNotFoundError(f"--grader {place}: there is no file {source}.")
-    names = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
-    if not callable(names.get(name)):
-        raise ValueError(f"--grader {place}: {source} has no function {name!r}. Define {name}(reply, answer).")
-    function: GradingFunction = names[name]
-    return function
-
-
-def _function_name(function: GradingFunction) -> str:
-    """A name that changes when the function's own code does, so that a run never mixes two versions."""
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    if (code := getattr(function, "__code__", None)) is None:
-        return name
-    constants = [value for value in code.co_consts if isinstance(value, str | int | float)]
-    digest = hashlib.sha256(code.co_code + repr((code.co_names, constants)).encode())
-    return f"{name}@{digest.hexdigest()[:8]}"

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from hf_copt.core.gates import FUNCTION, GATES, accepts
 from hf_copt.evaluation.reporting.statistics import Flags, Numbers
 from hf_copt.evaluation.running.attempts import copt_key
 from hf_copt.evaluation.running.settings import Settings, Threshold
 
 _MEASURES = ("correct", "tokens", "seconds", "completed")
-_FACTS = ("kappa_a", "draft_logprob", "always_accepted", "drafts_agree")
+_GATES = (FUNCTION, *GATES)
 _NOTHING = dict.fromkeys(_MEASURES, 0)
 
 
@@ -37,14 +38,14 @@ def _choose(accepted: Flags, draft: Outcomes, thinking: Outcomes) -> Outcomes:
     return Outcomes(**chosen, accepted=accepted)
 
 
-class Table:
-    """A run as columns of numbers, one entry a prompt.
+class Drafts:
+    """A run's drafts as columns of numbers, one entry a prompt.
 
     Attributes:
         attempts: By their keys in results.jsonl.
-        kappa_a, draft_logprob: NaN where the draft has no score. A draft of one token has only the second.
-        always_accepted: CopT lets the draft stand at any `tau_a`: it has one token, or there is no room to think.
-        gated: `tau_a` decides.
+        gate: The one that was in force.
+        scores: By each gate that scored the run, that one first. NaN where a draft has no score.
+        always_accepted: The gate in force lets the draft stand at any `tau_a`.
         no_room: The budget, and not a score, made the draft stand.
         thinking_cut: The budget closed the thinking of always thinking.
     """
@@ -52,15 +53,20 @@ class Table:
     def __init__(self, rows: Iterable[Mapping[str, Any]], settings: Settings) -> None:
         columns: defaultdict[Any, array[float]] = defaultdict(lambda: array("d"))
         for row in rows:
+            self.gate: str = row["gate"]
             attempts = {"second draft": _NOTHING, **row["attempts"]}
             attempts.setdefault("never", attempts["draft"])
             for key, attempt in attempts.items():
                 for name in _MEASURES:
-                    columns[key, name].append(attempt[name])
-            for name in _FACTS:
-                columns[name].append(math.nan if row[name] is None else row[name])
+                    columns[key, name].append(attempt[name] or 0)
+            for gate in _GATES:
+                columns[f"{gate} score"].append(float(row["scores"].get(gate, math.nan)))
+                columns[f"{gate} scored"].append(gate in row["scores"])
+            for name in ("always_accepted", "drafts_agree"):
+                columns[name].append(bool(row[name]))
             columns["no_room"].append(row["verdict"] == "budget")
-            columns["thinking_cut"].append(attempts["always"]["trace"]["thinking_end"] == "budget")
+            cut = "always" in attempts and attempts["always"]["trace"]["thinking_end"] == "budget"
+            columns["thinking_cut"].append(cut)
         values = {name: np.array(column) for name, column in columns.items()}
         self.attempts = {
             key: Outcomes(
@@ -71,34 +77,60 @@ class Table:
             )
             for key in dict.fromkeys(name[0] for name in values if isinstance(name, tuple))
         }
-        self.draft, self.always = self.attempts["draft"], self.attempts["always"]
-        self.kappa_a: Numbers = values["kappa_a"]
-        self.draft_logprob: Numbers = values["draft_logprob"]
+        self.draft, self._first = self.attempts["draft"], self.attempts[copt_key(settings.tau_r[0])]
+        self._scored: dict[str, Flags] = {gate: values[f"{gate} scored"] == 1 for gate in _GATES}
+        # A run that was begun by an earlier release has some gates' scores for only part of its drafts.
+        whole = [gate for gate in _GATES if np.array_equal(self._scored[gate], self._scored["logprob"])]
+        usable = (gate for gate in _GATES if self._scored[gate].any() and gate in (*whole, "kappa"))
+        self.scores: dict[str, Numbers] = {gate: values[f"{gate} score"] for gate in (self.gate, *usable, "logprob")}
         self.always_accepted: Flags = values["always_accepted"] == 1
         self.drafts_agree: Flags = values["drafts_agree"] == 1
         self.no_room: Flags = values["no_room"] == 1
         self.thinking_cut: Flags = values["thinking_cut"] == 1
-        self.gated: Flags = ~np.isnan(self.kappa_a) & ~self.always_accepted
-        self._first = self.attempts[copt_key(settings.tau_r[0])]
 
-    def copt(self, tau_a: float, tau_r: Threshold | None) -> Outcomes:
-        """What CopT gives at these thresholds."""
-        passed = self.gated & (self.kappa_a <= tau_a)
-        # A draft that stands at any threshold may have gone on past its cap: its whole row is the outcome.
-        thinking = _choose(self.always_accepted, self._first, self.attempts[copt_key(tau_r)])
-        return replace(_choose(passed, self.draft, thinking), accepted=passed | self.always_accepted)
+    def stands(self, gate: str) -> Flags:
+        """Where the draft stands at any threshold: it has no score by this gate, or there is no room to think."""
+        return self.no_room | (self.draft.completed & ~self._scored[gate])
+
+    def gated(self, gate: str) -> Flags:
+        """Where the threshold decides."""
+        return self._scored[gate] & ~self.no_room
+
+    def accepted(self, gate: str, threshold: float) -> Flags:
+        passed = np.array([accepts(score, threshold) for score in self.scores[gate].tolist()])
+        return self.stands(gate) | (self.gated(gate) & passed)
+
+    def suspicion(self, gate: str) -> Numbers:
+        """The scores in an order that holds for every draft: none is the least, and NaN the greatest."""
+        return np.where(self._scored[gate], np.nan_to_num(self.scores[gate], nan=math.inf), -math.inf)
+
+
+class Table(Drafts):
+    """A run in which the model thought too."""
+
+    @property
+    def always(self) -> Outcomes:
+        return self.attempts["always"]
+
+    def thinking(self, gate: str, tau_r: Threshold | None) -> Outcomes:
+        """What follows a rejection, with the draft's cost. Only the gate in force may show its draft."""
+        return self.attempts[copt_key(tau_r)] if gate == self.gate else self.always.plus_cost(self.draft)
+
+    def copt(self, tau_a: float, tau_r: Threshold | None, gate: str | None = None) -> Outcomes:
+        """What CopT gives at these thresholds, by `gate` or else by the one in force."""
+        gate = gate or self.gate
+        return _choose(self.accepted(gate, tau_a), self._standing(), self.thinking(gate, tau_r))
 
     def overturned(self) -> Flags:
         """Where the draft, were it to stand, is wrong and always thinking is right."""
-        return ~np.where(self.always_accepted, self._first.correct, self.draft.correct) & self.always.correct
+        wrong: Flags = ~self._standing().correct
+        return wrong & self.always.correct
 
     def agreement_gate(self) -> Outcomes:
         """Think unless two drafts agree. Both are paid for."""
-        return self._rival(self.drafts_agree).plus_cost(self.attempts["second draft"])
+        outcomes = _choose(self.drafts_agree, self.draft, self.always.plus_cost(self.draft))
+        return outcomes.plus_cost(self.attempts["second draft"])
 
-    def logprob_gate(self, lowest: float) -> Outcomes:
-        """Think if the draft's mean log-probability is under `lowest`."""
-        return self._rival(self.draft.completed & ~(self.draft_logprob < lowest))
-
-    def _rival(self, accepted: Flags) -> Outcomes:
-        return _choose(accepted, self.draft, self.always.plus_cost(self.draft))
+    def _standing(self) -> Outcomes:
+        # A draft that stands at any threshold may have gone on past its cap: its whole row is the outcome.
+        return _choose(self.always_accepted, self._first, self.draft)

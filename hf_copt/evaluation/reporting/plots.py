@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hf_copt.core.gates import GATES as BUILT_IN_GATES
 from hf_copt.evaluation.reporting.statistics import Flags, Numbers
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -18,8 +19,12 @@ COLOURS = {
     "copt": "#0072b2",
     "agreement": "#cc79a7",
     "logprob": "#e69f00",
+    "kappa": "#d55e00",
+    "entropy": "#56b4e9",
+    "self_check": "#882255",
+    "mixed": "#332288",
 }
-GATES = ("copt", "logprob")  # Those with a threshold, which are drawn as lines.
+GATES = ("copt", *BUILT_IN_GATES)  # Those with a threshold, which are drawn as lines.
 RIGHT, WRONG = "#0072b2", "#d55e00"
 DASHES = ("none", "7 3", "2 3", "9 3 2 3")
 LEFT, TOP, BOTTOM = 58, 16, 48
@@ -111,7 +116,7 @@ def accuracy_plot(summary: Mapping[str, Any]) -> str:
 
 def score_plot(scores: Numbers, correct: Flags, label: str) -> str | None:
     """Histograms of a score for right and for wrong drafts, or `None` if no draft has one."""
-    known = ~np.isnan(scores)
+    known = np.isfinite(scores)
     if not known.any():
         return None
     # A few outliers would squeeze all the rest into one bar, so they join the outer bars.

@@ -6,7 +6,7 @@ from typing import Any
 from hf_copt.evaluation.reporting.statistics import Estimate
 
 COLUMNS = ("Method", "Accuracy %", "vs always think", "Tokens", "Saved %", "Seconds", "Accepted %", "Incomplete")
-GATE_NAMES = {"copt": "CopT's kappa_a", "logprob": "draft log-prob", "agreement": "two drafts agree"}
+GATE_NAMES = {"kappa": "CopT's kappa_a", "logprob": "draft log-prob", "agreement": "two drafts agree"}
 KEY = "Tokens and seconds are means per prompt, rejected drafts included. Brackets hold 95% intervals."
 
 
@@ -33,7 +33,8 @@ def method_cells(entry: Mapping[str, Any]) -> list[str]:
 
 
 def gate_cells(summary: Mapping[str, Any]) -> list[list[str]]:
-    return [[GATE_NAMES[gate], interval(area, ".2f", 1)] for gate, area in summary["gates"]["auc"].items()]
+    areas = {summary["gate"] if gate == "copt" else gate: area for gate, area in summary["gates"]["auc"].items()}
+    return [[GATE_NAMES.get(gate, gate), interval(area, ".2f", 1)] for gate, area in areas.items()]
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -46,9 +47,7 @@ def summary_text(summary: Mapping[str, Any]) -> str:
     lines = [
         f"{settings['model']} on {settings['prompts']} prompts of {summary['source']}, grader {settings['grader']}",
         "",
-        *_aligned([COLUMNS, *map(method_cells, summary["methods"])]),
-        KEY,
-        "",
+        *([*_aligned([COLUMNS, *map(method_cells, summary["methods"])]), KEY, ""] if summary["methods"] else []),
         f"AUC for spotting a wrong draft ({gates['wrong']} of {gates['drafts']} are wrong; 0.5 is chance)",
         *_aligned(gate_cells(summary)),
     ]
@@ -56,8 +55,10 @@ def summary_text(summary: Mapping[str, Any]) -> str:
 
 
 def calibration_text(calibration: Mapping[str, Any]) -> str:
+    chosen = ", ".join(f"{name} = {calibration[name]}" for name in ("gate", "tau_a", "tau_r") if name in calibration)
+    if "think_share" in calibration:
+        return "\n".join([f"Chosen: {chosen}", "", calibration["conclusion"], *_noted(calibration["notes"])])
     risk, expected = calibration["risk"], calibration["expected"]
-    chosen = ", ".join(f"{name} = {calibration[name]}" for name in ("tau_a", "tau_r") if name in calibration)
     measure = "Accuracy" if calibration["settings"]["standard"] == "answers" else "Agreement"
     rows = {
         "Chosen": chosen,
@@ -70,9 +71,10 @@ def calibration_text(calibration: Mapping[str, Any]) -> str:
         f"{measure}, points": f"{interval(expected['accuracy_difference'], '+.1f')} against always thinking",
     }
     lines = [f"{name + ':':<{max(map(len, rows)) + 2}}{text}" for name, text in rows.items()]
-    if len(compared := calibration["tau_r_compared"]) > 1:
-        entries = [{"method": "copt", "label": f"tau_r={entry['tau_r']}", **entry} for entry in compared]
-        lines += ["", *_aligned([COLUMNS, *map(method_cells, entries)])]
+    for name, compared in (("gate", calibration["gates_compared"]), ("tau_r", calibration["tau_r_compared"])):
+        if len(compared) > 1:
+            entries = [{"method": "copt", "label": f"{name}={entry[name]}", **entry} for entry in compared]
+            lines += ["", *_aligned([COLUMNS, *map(method_cells, entries)])]
     return "\n".join([*lines, "", calibration["conclusion"], *_noted(calibration["notes"])])
 
 

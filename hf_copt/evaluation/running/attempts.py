@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from hf_copt.core.config import resolve_config
+from hf_copt.core.config import SELF_CHECK_OPTIONS, CoptConfig
+from hf_copt.core.gates import GATES
+from hf_copt.core.rows.setup import can_self_check
 from hf_copt.core.trace import CoptTrace
 from hf_copt.evaluation.graders.grader import Grader
 from hf_copt.evaluation.problems.table import Problem
@@ -17,7 +19,9 @@ from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, Speaker
 
 # A draft of one token that is rejected and removed leaves stock thinking from the open marker.
 ALWAYS_THINK = {"show_draft": "never", "draft_max_new_tokens": 1, "tau_a": -math.inf}
-NEVER_THINK = {"tau_a": math.inf, "draft_max_new_tokens": 0}
+NEVER_THINK = {"tau_a": math.inf, "draft_max_new_tokens": 0, "show_draft": "never"}
+# For the replies whose scores are not read: this gate costs nothing.
+UNSCORED = {"gate": "logprob", "record_gates": None, **dict.fromkeys(SELF_CHECK_OPTIONS)}
 # Two greedy drafts always agree, so in a greedy run the second is sampled.
 SECOND_DRAFT_SAMPLING = {"do_sample": True, "temperature": 0.7}
 
@@ -42,36 +46,66 @@ class Reply:
     @property
     def draft_finished(self) -> bool:
         """Whether the draft has text and came to its own end, so that a gate has something to judge."""
-        return self.trace.kappa_a is not None or self.trace.verdict == "too_short"
+        return bool(self.trace.scores) or self.trace.verdict == "too_short"
+
+
+def scored_gates(speaker: Speaker, config: CoptConfig, settings: Settings) -> list[str]:
+    """The built-in gates that score each draft, whichever is in force."""
+    if settings.gates is not None:
+        return settings.gates
+    asks = can_self_check(speaker.vocabulary, config)
+    return [name for name, gate in GATES.items() if asks or "self_check" not in gate.needs]
 
 
 class Batch:
-    """The calls of `generate` for some problems. Each starts from the same seed."""
+    """The calls of `generate` for some problems, with the options in `config`. Each starts from the same seed."""
 
-    def __init__(self, problems: Sequence[Problem], speaker: Speaker, grader: Grader, settings: Settings) -> None:
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        speaker: Speaker,
+        grader: Grader | None,
+        settings: Settings,
+        config: CoptConfig,
+    ) -> None:
         self._problems, self._speaker, self._grader, self._settings = problems, speaker, grader, settings
-        stored = speaker.model.generation_config
-        self._sampled = bool(settings.generation.get("do_sample", stored.do_sample))
-        self._config = resolve_config(getattr(stored, "copt_config", None), settings.copt)
+        self._sampled = bool(settings.generation.get("do_sample", speaker.model.generation_config.do_sample))
+        self._config = config
 
     def results(self) -> list[dict[str, Any]]:
         """One row of results.jsonl for each problem."""
-        settings = self._settings
-        replies = {copt_key(tau_r): self._generate({"tau_a": -math.inf, "tau_r": tau_r}) for tau_r in settings.tau_r}
-        first = replies[copt_key(settings.tau_r[0])]
-        always = replies["always"] = self._think({})
+        settings, config = self._settings, self._config
+        # Thinking that never sees the draft is that of always thinking, so it is done once.
+        shared = settings.drafts_only or config.show_draft == "never"
+        rejecting: dict[str, Any] = {"tau_a": -math.inf, "_draft_only": shared}
+        recorded = [*scored_gates(self._speaker, config, settings), *(config.record_gates or ())]
+        first = self._generate(rejecting | {"tau_r": settings.tau_r[0], "record_gates": recorded})
+        replies = {copt_key(settings.tau_r[0]): first}
+        if not settings.drafts_only:
+            replies |= self._rivals(first)
+            for tau_r in settings.tau_r if shared else settings.tau_r[1:]:
+                replies[copt_key(tau_r)] = (
+                    {row: _then(draft, replies["always"][row]) for row, draft in first.items()}
+                    if shared
+                    else self._generate(rejecting | {"tau_r": tau_r})
+                )
+        return [
+            self._result(problem, {key: rows[row] for key, rows in replies.items() if row in rows})
+            for row, problem in enumerate(self._problems)
+        ]
+
+    def _rivals(self, first: Mapping[int, Reply]) -> dict[str, dict[int, Reply]]:
+        settings, always = self._settings, self._think({})
+        replies = {"always": always}
         for budget in settings.thinking_budgets:
             over = self._needed(row for row in always if always[row].trace.thinking_tokens >= budget)
             replies[budget_key(budget)] = always | self._think({"max_thinking_tokens": budget}, over)
         if "never" in settings.methods:
             unfinished = self._needed(row for row in first if not first[row].draft_finished)
-            replies["never"] = self._generate(NEVER_THINK, unfinished)
+            replies["never"] = self._generate(UNSCORED | NEVER_THINK, unfinished)
         if "agreement" in settings.methods:
             replies["second draft"] = self._second_drafts([row for row in first if first[row].draft_finished])
-        return [
-            self._result(problem, {key: rows[row] for key, rows in replies.items() if row in rows})
-            for row, problem in enumerate(self._problems)
-        ]
+        return replies
 
     def _needed(self, differing: Iterable[int]) -> list[int]:
         """The rows to generate again. Sampling only the long ones again would favour short replies."""
@@ -83,10 +117,11 @@ class Batch:
         if not (rows := range(len(self._problems)) if rows is None else rows):
             return {}
         inputs = self._speaker.inputs([self._problems[row].messages for row in rows])
-        given = {name: value for name, value in options.items() if value is not None}
+        merged = self._settings.generation | self._config.to_dict() | dict(options)
+        given = {name: value for name, value in merged.items() if value is not None}
         torch.manual_seed(hash((self._settings.seed, self._problems[0].index, draw)) % 2**32)
         clock = RowClock(len(rows))
-        traces = self._speaker.traces(inputs, **self._settings.generation | self._settings.copt | given, on_event=clock)
+        traces = self._speaker.traces(inputs, **given, on_event=clock)
         if any(trace.verdict == "no_draft" for trace in traces):
             raise ValueError(
                 "the chat template closes thinking, so CopT cannot run. Switch it on with --template-arg, such as "
@@ -98,7 +133,7 @@ class Batch:
         }
 
     def _think(self, options: Mapping[str, Any], rows: Sequence[int] | None = None) -> dict[int, Reply]:
-        replies = self._generate({**ALWAYS_THINK, **options}, rows)
+        replies = self._generate({**UNSCORED, **ALWAYS_THINK, **options}, rows)
         if any(reply.trace.accepted and reply.trace.verdict == "budget" for reply in replies.values()):
             raise ValueError("the budget leaves no room to think. Raise --max-new-tokens.")
         return {
@@ -110,20 +145,22 @@ class Batch:
         budget = self._settings.generation.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS)
         # The cap becomes the budget, so that a draft that reaches it ends there and is not thought about.
         cut = {"ensure_answer": False, "max_new_tokens": min(budget, self._config.draft_max_new_tokens or budget)}
-        return self._generate(NEVER_THINK | cut | ({} if self._sampled else SECOND_DRAFT_SAMPLING), rows, draw=1)
+        sampling = {} if self._sampled else SECOND_DRAFT_SAMPLING
+        return self._generate({**UNSCORED, **NEVER_THINK, **cut, **sampling}, rows, draw=1)
 
     def _result(self, problem: Problem, replies: Mapping[str, Reply]) -> dict[str, Any]:
-        grader, standard = self._grader, replies["always"].trace.answer
+        grader, standard = self._grader, replies["always"].trace.answer if "always" in replies else ""
         grades = {} if problem.answer is not None else {standard: True}
 
         def attempt(text: str, tokens: int, seconds: float, completed: bool) -> dict[str, Any]:
-            if text not in grades:
+            if grader is not None and text not in grades:
                 grades[text] = (
                     grader.agree(text, standard, problem.choices)
                     if problem.answer is None
                     else grader.correct(text, problem.answer, problem.choices)
                 )
-            return {"text": text, "correct": grades[text], "tokens": tokens, "seconds": seconds, "completed": completed}
+            correct = None if grader is None else grades[text]
+            return {"text": text, "correct": correct, "tokens": tokens, "seconds": seconds, "completed": completed}
 
         attempts = {
             key: attempt(reply.trace.answer, reply.tokens, reply.seconds, reply.trace.completed)
@@ -131,17 +168,34 @@ class Batch:
             for key, reply in replies.items()
         }
         first, second = replies[copt_key(self._settings.tau_r[0])], replies.get("second draft")
-        trace = first.trace
+        trace, stored = first.trace, first.trace.to_dict()
         draft = attempt(trace.draft, trace.draft_steps, first.draft_seconds, first.draft_finished)
-        agrees = second and second.trace.completed and grader.agree(second.trace.answer, trace.draft, problem.choices)
+        agrees = None
+        if grader is not None and "agreement" in self._settings.methods:
+            agrees = bool(
+                second and second.trace.completed and grader.agree(second.trace.answer, trace.draft, problem.choices)
+            )
         return {
             "index": problem.index,
             "messages": problem.messages,
             "answer": problem.answer,
-            "kappa_a": trace.kappa_a,
-            "draft_logprob": trace.draft_logprob,
-            "verdict": trace.verdict,
+            **{name: stored[name] for name in ("gate", "scores", "kappa_a", "draft_logprob", "verdict")},
             "always_accepted": trace.accepted,
-            "drafts_agree": bool(agrees) if "agreement" in self._settings.methods else None,
+            "drafts_agree": agrees,
             "attempts": {"draft": draft, **attempts},
         }
+
+
+def _then(draft: Reply, thought: Reply) -> Reply:
+    """The reply that rejects `draft` if it can, removes it, and thinks as `thought` did."""
+    if draft.trace.accepted:
+        return draft
+    raw_ids = draft.trace.raw_ids + thought.trace.raw_ids[thought.trace.draft_steps :]
+    later = ("thinking", "answer", "thinking_end", "finish_reason", "thinking_tokens", "answer_tokens")
+    trace = replace(
+        draft.trace,
+        raw_ids=raw_ids,
+        total_tokens=len(raw_ids),
+        **{name: getattr(thought.trace, name) for name in later},
+    )
+    return Reply(trace, draft.draft_seconds, draft.draft_seconds + thought.seconds, len(raw_ids))

@@ -28,6 +28,9 @@ class Settings:
         standard: What a reply is graded against: the data's `answers`, or the answer of always `thinking`.
         tau_r: Each value with which a rejected draft is thought about. `None` is the model's own or the default.
         copt, generation: CopT's options other than the thresholds, and the other arguments of `generate`.
+        gates: The gates that score each draft beside the one in force. `None` is all that the model can use.
+        gate_function: If the gate in force is a function, a name that changes with its code.
+        drafts_only: Whether nothing thinks. Without answers, nothing is graded either, and `standard` is `none`.
     """
 
     model: str
@@ -45,6 +48,9 @@ class Settings:
     copt: dict[str, Any]
     generation: dict[str, Any]
     seed: int
+    gates: list[str] | None = None
+    gate_function: str | None = None
+    drafts_only: bool = False
 
     def __post_init__(self) -> None:
         whole_number("seed", self.seed, 0)
@@ -59,6 +65,8 @@ class Settings:
     def differences(self, stored: "Settings") -> list[str]:
         """One phrase for each setting in which `stored` differs."""
         theirs, ours = (json.loads(json.dumps(vars(settings))) for settings in (stored, self))
+        for settings in (theirs, ours):
+            settings["copt"].setdefault("gate", "kappa")  # a preset names it, but did not in format 1
         hashed = {"data": "the prompts or answers differ", "weights": "the model's weights differ"}
         return [
             hashed.get(name, f"{name} was {theirs[name]!r} and is now {ours[name]!r}")

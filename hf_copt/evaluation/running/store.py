@@ -20,7 +20,7 @@ from hf_copt import __version__
 from hf_copt.common.writing import replacing
 from hf_copt.evaluation.running.settings import Settings
 
-RUN_VERSION = 1
+RUN_VERSION = 2
 RUN_FILE, RESULTS_FILE, SUMMARY_FILE = "run.json", "results.jsonl", "summary.json"
 REPORT_FILE, PLOT_FILE = "report.html", "plot.svg"
 PACKAGES = ("transformers", "torch", "accelerate", "math-verify")
@@ -75,13 +75,14 @@ class RunFolder:
             raise ValueError(f"{self.path} is not a run's folder: it has no {RUN_FILE}. Make one with `hf-copt eval`.")
         try:
             run: dict[str, Any] = json.loads(path.read_bytes())
-            if run["format_version"] == RUN_VERSION:
+            if run["format_version"] in range(1, RUN_VERSION + 1):
                 Settings(**run["settings"])
                 return run
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged, or is not hf-copt's ({error!r}). Use another folder.") from error
         raise ValueError(
-            f"{path} has format_version {run['format_version']!r}, and this hf-copt reads {RUN_VERSION}. Upgrade it."
+            f"{path} has format_version {run['format_version']!r}, and this hf-copt reads up to {RUN_VERSION}. "
+            "Upgrade it."
         )
 
     def settings(self) -> Settings:
@@ -106,8 +107,8 @@ class RunFolder:
             write_json(self.path / RUN_FILE, {"format_version": RUN_VERSION, **run})
 
     def note(self, **facts: Any) -> None:
-        """Add to run.json what is known only once the model is loaded."""
-        write_json(self.path / RUN_FILE, self.description() | facts)
+        """Add to run.json what is known only once the model is loaded. Rows of this format follow."""
+        write_json(self.path / RUN_FILE, self.description() | facts | {"format_version": RUN_VERSION})
 
     def finished(self) -> dict[int, tuple[Path, int]]:
         """The file and offset of each stored row, by its index."""
@@ -119,7 +120,7 @@ class RunFolder:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """The rows of a merged run, in the data's order."""
-        return (row for _, row in _whole_lines(self.path / RESULTS_FILE))
+        return (_upgraded(row) for _, row in _whole_lines(self.path / RESULTS_FILE))
 
     def append(self, part: int, rows: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps({"format_version": RUN_VERSION, **row}, allow_nan=False) + "\n" for row in rows)
@@ -157,6 +158,14 @@ class RunFolder:
         return [*self.path.glob(RESULTS_FILE), *self._parts()]
 
 
+def _upgraded(row: dict[str, Any]) -> dict[str, Any]:
+    """A stored row as the current format has it. Format 1 had two scores, and kappa_a always decided."""
+    if row["format_version"] > 1:
+        return row
+    scores = {"kappa": row["kappa_a"], "logprob": None if row["draft_logprob"] is None else -row["draft_logprob"]}
+    return row | {"gate": "kappa", "scores": {gate: score for gate, score in scores.items() if score is not None}}
+
+
 def _whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     offset = 0
     with path.open("rb") as file:
@@ -165,7 +174,7 @@ def _whole_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 return
             try:
                 row = json.loads(line)
-                if row["format_version"] != RUN_VERSION:
+                if row["format_version"] not in range(1, RUN_VERSION + 1):
                     raise ValueError(f"format_version is {row['format_version']!r}")
             except (ValueError, KeyError, TypeError) as error:
                 raise ValueError(

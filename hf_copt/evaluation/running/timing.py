@@ -7,17 +7,19 @@ import numpy as np
 
 from hf_copt.core.events import Event, TokenEvent, VerdictEvent
 
+clock = time.perf_counter
+
 
 class RowClock:
     """An `on_event=` callback that notes when each row had its verdict and its last token."""
 
     def __init__(self, rows: int) -> None:
-        self._start = time.perf_counter()
+        self._start = clock()
         self._verdicts, self._ends = [0.0] * rows, [0.0] * rows
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, TokenEvent | VerdictEvent):
-            self._ends[event.row] = time.perf_counter() - self._start
+            self._ends[event.row] = clock() - self._start
         if isinstance(event, VerdictEvent):
             self._verdicts[event.row] = self._ends[event.row]
 

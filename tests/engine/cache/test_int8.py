@@ -10,7 +10,7 @@ from transformers import DynamicCache, StaticCache
 from hf_copt import Int8Cache, cache_memory_bytes
 from hf_copt.engine.cache import int8, int8_attention
 from hf_copt.engine.cache.int8_store import GRANULARITIES, Int8Store
-from hf_copt.engine.model.runner import cache_keyword
+from hf_copt.engine.compat import cache_keyword
 
 
 def with_cache(name, **settings):

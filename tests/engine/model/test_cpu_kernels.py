@@ -28,7 +28,7 @@ def test_a_quickened_linear_layer_equals_its_own_forward(monkeypatch, dtype, bia
     monkeypatch.setattr(kernels, "_onednn_pays", lambda: onednn)
     layer = nn.Linear(128, 576, bias, dtype=dtype)
     hidden = torch.randn(*shape, 200, dtype=dtype)[..., :128]  # a slice, as fused projections give
-    stand_in = kernels.quicken(layer)
+    stand_in = kernels.with_fast_forward(layer)
     assert stand_in is not layer
     assert stand_in.weight is layer.weight
     torch.testing.assert_close(
@@ -42,15 +42,15 @@ def test_only_norms_with_llamas_formula_are_quickened(dtype):
     norm, other, hidden = Qwen3RMSNorm(64).to(dtype), Gemma3RMSNorm(64), 300 * torch.randn(2, 3, 64).to(dtype)
     norm.weight.normal_()
     hidden[0, 0], hidden[0, 1] = 0, hidden[0, 1] * 1e-6  # where epsilon decides
-    assert kernels.quicken(other) is other
-    assert kernels.quicken(norm) is not norm
-    torch.testing.assert_close(kernels.quicken(norm)(hidden), norm(hidden))
+    assert kernels.with_fast_forward(other) is other
+    assert kernels.with_fast_forward(norm) is not norm
+    torch.testing.assert_close(kernels.with_fast_forward(norm)(hidden), norm(hidden))
 
 
 def test_a_layer_with_a_hook_is_left_alone():
     layer = nn.Linear(128, 576)
     layer.register_forward_hook(lambda *_: None)
-    assert kernels.quicken(layer) is layer
+    assert kernels.with_fast_forward(layer) is layer
 
 
 def test_the_soft_embedding_product_covers_an_odd_vocabulary():

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer, pipeline
 
 import hf_copt
 from hf_copt import Int8Cache, ParallelCompConfig, document_inputs
-from hf_copt.engine.model.runner import cache_keyword
+from hf_copt.engine.compat import cache_keyword
 
 IDS = torch.randint(2, 140, (1, 61), generator=torch.Generator().manual_seed(0))
 SPAN = (4, 51)  # in windows of at most 12: 12, 12, 12 and 11 tokens

@@ -1,0 +1,59 @@
+"""Fill a new cache with all that a batch has been fed, when a LongRoPE model changes to its long rotation."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from hf_copt.core.rows.row import Row
+from hf_copt.engine.cache.build import DecodeCache
+from hf_copt.engine.compat import to_device
+from hf_copt.engine.model.runner import Runner
+
+PIECE_TOKENS = 1024
+
+
+class Reencoder:
+    """As in stock `generate`, the whole batch changes when its longest row does."""
+
+    def __init__(self, runner: Runner, prompts: list[list[int]], new_cache: Callable[[], DecodeCache]) -> None:
+        self._runner, self._prompts, self._new_cache = runner, prompts, new_cache
+
+    def is_due(self, positions: Tensor) -> bool:
+        runner = self._runner
+        return (
+            not runner.long_rotation and runner.short_limit is not None and int(positions.max()) >= runner.short_limit
+        )
+
+    def __call__(self, rows: list[Row], mask: Tensor, positions: Tensor, steps: int) -> DecodeCache:
+        """A cache in which each of the last `steps` columns has seen a rejected draft only if it did the first time."""
+        runner, cache, width = self._runner, self._new_cache(), mask.shape[1]
+        runner.long_rotation, cache.lookback.columns = True, steps
+        erases, raw_start = rows[0].rules.config.show_draft == "never", width - steps
+        filled, tokens = mask.clone(), torch.zeros_like(mask, dtype=torch.long)
+        hiding: dict[int, list[int]] = {}  # by slot, the columns from which its draft is hidden, shown, hidden, ...
+        for slot, row in enumerate(rows):
+            if row.done:
+                continue
+            past_draft = row.rejected and not row.just_rejected
+            if past_draft and not erases:
+                filled[slot, raw_start:] = True
+                hiding[slot] = [raw_start + index for index in (row.draft_steps - 1, *row.chunks.switches)]
+            fed = self._prompts[row.index] + row.raw[row.draft_steps if past_draft and erases else 0 : -1]
+            tokens[slot, filled[slot]] = to_device(fed, mask.device)
+        places = (positions - filled.flip(1).cumsum(1).flip(1)).clamp_min(0)
+
+        edges = {*range(0, width, PIECE_TOKENS), width, max(0, raw_start), *(c for cs in hiding.values() for c in cs)}
+        for first, stop in pairwise(sorted(edges)):
+            seen = filled[:, :stop].clone()
+            for slot, changes in hiding.items():
+                seen[slot, changes[0] : changes[0] + 1] = False  # the ending token
+                if bisect_right(changes, first) % 2:
+                    seen[slot, raw_start : changes[0]] = False
+            inputs = {"input_ids": tokens[:, first:stop], **runner.last_logits(1)}
+            runner.forward([row.index for row in rows], cache, seen, places[..., first:stop], **inputs)
+            for layer in cache.stateful if stop == raw_start else ():
+                layer.mark_prompt(erases)
+        return cache
