@@ -1,0 +1,60 @@
+"""What a calibration was made for, and a warning when it is used for something else."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+# Each with the value at which it does nothing.
+_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_PENALTIES = {"repetition_penalty": 1.0}
+
+_warned: set[str] = set()
+
+
+def sampling_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`do_sample`, and those of a generation config's `settings` that then have an effect."""
+    sampled = bool(settings.get("do_sample"))
+    neutral = (_SAMPLING if sampled else {}) | _PENALTIES
+    active = {name: settings[name] for name, value in neutral.items() if settings.get(name) not in (None, value)}
+    return {"do_sample": sampled, **active}
+
+
+def check_calibrated_for(value: object) -> None:
+    kinds = {"model": str, "sampling": dict}
+    if not (isinstance(value, dict) and all(isinstance(part, kinds.get(name, ())) for name, part in value.items())):
+        raise ValueError(f"`calibrated_for` is {value!r}. Leave it out: a calibration file sets it.")
+
+
+def warn_of_other_use(calibrated_for: Mapping[str, Any] | None, model_name: str, settings: Mapping[str, Any]) -> None:
+    """Warn, once for each difference, if a calibration was made with another model or other sampling.
+
+    Args:
+        calibrated_for: The option of that name, from the config in force.
+        model_name: A Hub name or a folder. Models are told apart by its last part.
+        settings: The generation settings in force, by transformers' names.
+    """
+    made, used = [], []
+    model, sampling = ((calibrated_for or {}).get(name) for name in ("model", "sampling"))
+    if model and model_name and _short(model).casefold() != _short(model_name).casefold():
+        made.append(repr(_short(model)))
+        used.append(repr(_short(model_name)))
+    if sampling and sampling != sampling_of(settings):
+        made.append(_spelt(sampling))
+        used.append(_spelt(sampling_of(settings)))
+    message = (
+        f"The calibration was made with {' and '.join(made)}, but is used with {' and '.join(used)}. Its share of "
+        "accepted drafts and its risk bound may not hold. Use the same as it did, or run `hf-copt calibrate` again."
+    )
+    if made and message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def _short(model_name: str) -> str:
+    name = re.sub(r"[/\\]snapshots[/\\]\w+$", "", model_name.rstrip("/\\"))
+    return re.split(r"[/\\]|--", name)[-1]
+
+
+def _spelt(sampling: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in sampling.items())
