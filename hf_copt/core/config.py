@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
+from hf_copt.core.calibrated import check_calibrated_for
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.gates import FUNCTION, GATES, GateFunction, find_gate
@@ -55,6 +56,7 @@ class CoptConfig:
             function of a `Draft` that returns a number, higher for more doubt.
         self_check_text, self_check_answers: The self-check's question, and its words for yes and for no.
         record_gates: More gates to score the draft with, for the trace alone.
+        calibrated_for: Set by a calibration file: its model and sampling. It goes with that file's `tau_a`.
     """
 
     tau_a: float | ThinkShare = _unset()  # noqa: RUF009
@@ -74,12 +76,15 @@ class CoptConfig:
     self_check_text: str | None = None
     self_check_answers: Sequence[str] | None = None
     record_gates: Sequence[str] | None = None
+    calibrated_for: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         preset = {} if self.preset is None else load_preset(self.preset, OPTION_NAMES)
         if self.gate is not None and gate_name(self.gate) != preset.get("gate"):
             self._check_gate()
             preset = _for_gate(preset, self.gate)
+        if self.tau_a is not None:
+            preset.pop("calibrated_for", None)
         for name, value in preset.items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
@@ -128,6 +133,7 @@ class CoptConfig:
         self.tau_a = self.tau_a if is_share(self.tau_a) else threshold("tau_a", self.tau_a)
         self.tau_r = threshold("tau_r", self.tau_r)
         self._validate_gate_options()
+        check_calibrated_for(self.calibrated_for or {})
         for name, minimum in (("draft_max_new_tokens", 0), ("max_thinking_tokens", 0), ("min_answer_tokens", 1)):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), minimum))
@@ -183,6 +189,8 @@ def resolve_config(
     merged = _merge({}, stored)
     if "tau_a" in merged and "preset" not in merged:
         merged.setdefault("gate", "kappa")
+    if "calibrated_for" in merged:  # Whoever stored it with the model has vouched for that, under any name.
+        merged["calibrated_for"] = {"sampling": merged["calibrated_for"].get("sampling", {})}
     merged = _merge(merged, places)
     if auto is not None and merged.pop("preset", None):
         best = auto() if "gate" not in merged or "tau_a" not in merged else {}
@@ -197,6 +205,8 @@ def _merge(merged: dict[str, Any], places: Sequence[Any]) -> dict[str, Any]:
             merged = {name: value for name, value in merged.items() if name not in _SET_BY_AUTO}
         elif "gate" in options and gate_name(options["gate"]) != gate_name(merged.get("gate", options["gate"])):
             merged = _for_gate(merged, options["gate"])
+        if {"tau_a", "preset"} & options.keys():
+            merged.pop("calibrated_for", None)
         merged |= options
     return merged
 
@@ -204,7 +214,7 @@ def _merge(merged: dict[str, Any], places: Sequence[Any]) -> dict[str, Any]:
 def _for_gate(options: dict[str, Any], gate: str | GateFunction) -> dict[str, Any]:
     """`options`, which were chosen for another gate, without those that would be wrong for this one."""
     unused = () if "self_check" in find_gate(gate).needs else SELF_CHECK_OPTIONS
-    return {name: value for name, value in options.items() if name not in ("tau_a", *unused)}
+    return {name: value for name, value in options.items() if name not in ("tau_a", "calibrated_for", *unused)}
 
 
 def gate_name(gate: str | GateFunction) -> str:

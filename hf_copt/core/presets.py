@@ -66,4 +66,6 @@ def read_calibration(path: Path) -> dict[str, Any]:
             f"`preset` {path} has format_version {data['format_version']!r}, and this hf-copt reads up to "
             f"{CALIBRATION_VERSION}. Upgrade hf-copt."
         )
-    return {"gate": "kappa", **data}  # version 1 had no other
+    # Version 1 had no other gate, and named its model only among the settings of its run.
+    model = settings.get("model") if isinstance(settings := data.get("settings"), dict) else None
+    return {"gate": "kappa", "calibrated_for": model and {"model": model}, **data}

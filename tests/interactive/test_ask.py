@@ -135,7 +135,7 @@ def test_a_missing_model_folder_is_named(tmp_path):
 
 
 def test_every_copt_option_is_a_flag():
-    assert set(COPT_FLAGS) == set(OPTION_NAMES)
+    assert {*COPT_FLAGS, "calibrated_for"} == set(OPTION_NAMES)
 
 
 @pytest.mark.parametrize("command", ["ask", "chat", "eval", "calibrate"])

@@ -174,7 +174,7 @@ def test_attach_takes_every_option_as_a_flag_and_stores_a_calibrations_values(fo
     assert main(["recipe", "attach", str(folder), *flags]) == 0
     stored = GenerationConfig.from_pretrained(folder).copt_config
     assert stored == values | {"tau_a": 0.25, "ensure_answer": False}
-    assert {*stored, "preset"} == set(OPTION_NAMES)
+    assert {*stored, "preset", "calibrated_for"} == set(OPTION_NAMES)
     assert json.dumps(stored) in capsys.readouterr().out
 
 

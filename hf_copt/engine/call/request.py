@@ -19,6 +19,7 @@ from transformers import (
     StaticCache,
 )
 
+from hf_copt.core.calibrated import warn_of_other_use
 from hf_copt.core.config import OPTION_NAMES, CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.turns import turn_end
@@ -115,6 +116,8 @@ def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:
     turn = _add_turn_end(model, kwargs, own["vocabulary"]) if copt else []
     prepared = _prepare(model, kwargs, has_document=own["document"] is not None or own["document_span"] is not None)
     settings = prepared["generation_config"]
+    if copt:
+        warn_of_other_use(own["config"].calibrated_for, model.name_or_path, vars(settings))
     if settings.max_time is not None and not any(type(c) is MaxTimeCriteria for c in own["criteria"]):
         own["criteria"].append(MaxTimeCriteria(settings.max_time))
     return Request(model=model, end_ids=list(dict.fromkeys([*turn, *end_ids(settings)])), **own, **prepared)
