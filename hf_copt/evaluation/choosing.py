@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.config import SELF_CHECK_OPTIONS
 from hf_copt.core.gates import GATES
 from hf_copt.core.presets import CALIBRATION_VERSION
@@ -18,6 +19,7 @@ from hf_copt.evaluation.running.settings import Settings, Threshold
 # With too few prompts to test every gate, those that come first here are tested, after the one in force.
 GATE_PRIORITY = ("mixed", "logprob", "self_check", "entropy", "kappa")
 SHARE_TOLERANCE = 0.05
+STOCK_SAMPLING = {"top_k": 50}  # what transformers applies where neither the model nor the call says
 
 
 def choose_by_share(drafts: Drafts, run: Mapping[str, Any], gate: str | None, share: float) -> dict[str, Any]:
@@ -136,7 +138,9 @@ def _options(
 
 
 def _provenance(run: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: run[key] for key in ("source", "settings", "versions")}
+    sampling = sampling_of(STOCK_SAMPLING | run.get("model_defaults", {}) | run["settings"]["generation"])
+    made_for = {"model": run["settings"]["model"], "sampling": sampling}
+    return {"calibrated_for": made_for, **{key: run[key] for key in ("source", "settings", "versions")}}
 
 
 def _remarks(

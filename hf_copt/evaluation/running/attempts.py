@@ -117,7 +117,7 @@ class Batch:
         if not (rows := range(len(self._problems)) if rows is None else rows):
             return {}
         inputs = self._speaker.inputs([self._problems[row].messages for row in rows])
-        merged = self._settings.generation | self._config.to_dict() | dict(options)
+        merged = self._settings.generation | self._config.to_dict() | {"calibrated_for": None, **options}
         given = {name: value for name, value in merged.items() if value is not None}
         torch.manual_seed(hash((self._settings.seed, self._problems[0].index, draw)) % 2**32)
         clock = RowClock(len(rows))

@@ -91,6 +91,7 @@ def prepare(
     tau_a, preset_tau_r = copt.pop("tau_a", None), copt.pop("tau_r", None)
     if is_share(tau_a):
         raise ValueError("`tau_a` must be a number here. For a share, use calibrate(think_share=...).")
+    copt.pop("calibrated_for", None)
     given = dict(copt)
     if callable(function := copt.get("gate")):
         copt["gate"] = FUNCTION
