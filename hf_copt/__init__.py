@@ -15,6 +15,7 @@ from hf_copt.documents import document_inputs
 from hf_copt.engine.cache.int8 import Int8Cache, cache_memory_bytes
 from hf_copt.engine.call.output import CoptOutput
 from hf_copt.engine.decoding.guard import GenerationGuard
+from hf_copt.moved import alias_old_modules
 from hf_copt.plugin import Strategy, register
 
 # The commands' functions are imported on first use, so that `import hf_copt` pays only for the engine.
@@ -81,3 +82,4 @@ copt = Strategy("copt")
 parallel_comp = Strategy("parallel_comp")
 
 register()
+alias_old_modules()
