@@ -76,10 +76,10 @@ def _calibration(item: Any) -> tuple[str, tuple[int, int]]:
     return item[0], (first, whole_number("attention_calibration's stop layer", layers[1], first + 1))
 
 
-def resolve_window_config(*places: Any) -> ParallelCompConfig:
-    """Merge options from several places, the later over the earlier."""
+def resolve_window_config(*places: Any, stored: Sequence[Any] = ()) -> ParallelCompConfig:
+    """Merge options from several places, the later over the earlier, and all over those that are `stored`."""
     merged: dict[str, Any] = {}
-    for place in places:
+    for place in (*stored, *places):
         merged |= as_options("parallel_comp_config", place, WINDOW_OPTION_NAMES)
     config = ParallelCompConfig(**merged)
     if config.eviction is not None and config.capacity is None:

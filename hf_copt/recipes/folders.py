@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from hf_copt.common.writing import replacing
 from hf_copt.core.config import OPTION_NAMES, resolve_config
+from hf_copt.core.share import is_share
 from hf_copt.core.validation import suggestion
 from hf_copt.core.window_config import WINDOW_OPTION_NAMES, resolve_window_config
 from hf_copt.recipes.contents import CARD, FOLDER, changes, model_card
@@ -87,10 +88,16 @@ def _with_options(settings: Mapping[str, Any], options: Mapping[str, Any]) -> di
             raise ValueError(f"There is no option `{name}` to store. {suggestion(name, known)}")
     result = dict(settings)
     for key, (names, resolve) in _OPTION_GROUPS.items():
-        places = [place for given in (settings, options) for place in (given.get(key), _pick(given, names))]
-        if merged := resolve(*places).to_dict():
+        stored, given = ((source.get(key), _pick(source, names)) for source in (settings, options))
+        if merged := resolve(*given, stored=stored).to_dict():
+            if callable(merged.get("gate")) or is_share(merged.get("tau_a")):
+                raise ValueError("A gate function or a ThinkShare cannot be stored in a file. Pass it to each call.")
+            # A stored threshold is kappa's unless a gate is named, and earlier releases refuse that name.
+            if merged.get("gate") == "kappa" and "preset" not in merged:
+                del merged["gate"]
             # An option that the file has at its top level outranks the group, so it has to agree with it.
             result |= {key: merged} | _pick(merged, tuple(settings))
+            result = {name: value for name, value in result.items() if name not in names or name in merged}
             # Under this mark, transformers drops every key that it does not know.
             if settings.get("_from_model_config"):
                 result["_from_model_config"] = False

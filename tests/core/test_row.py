@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from scripted import CHATML, HARMONY, HARMONY_PROMPT, TOKENS, byte_tokenizer
+from scripted import CHATML, EOS, HARMONY, HARMONY_PROMPT, TOKENS, byte_tokenizer
 
 from hf_copt import CoptConfig
 from hf_copt.core.formats.families import FORMATS
@@ -12,6 +12,8 @@ from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import SpanScores
 from hf_copt.core.rows.row import Row
 from hf_copt.core.rows.rules import Rules
+from hf_copt.core.rows.setup import make_row
+from hf_copt.core.rows.state import ScoreRequest
 
 SETUPS = {
     "qwen3": (CHATML, TOKENS),
@@ -89,3 +91,59 @@ def test_the_returned_tokens_fit_the_budget_and_are_a_well_formed_turn(name):
         else:
             assert counts == (1, 1) and turn.index(fmt.open_marker) < turn.index(fmt.close_marker), seed
     assert seen >= {"score", "cap", "budget", "eos", "stop", "token_limit", "model", "end_token", "max_thinking_tokens"}
+
+
+def scripted_row(prompt=CHATML, **options):
+    vocabulary = Vocabulary(byte_tokenizer())
+    config = CoptConfig(thinking_format="qwen3", **options)
+    rules = Rules(config=config, vocabulary=vocabulary, max_new_tokens=100, end_ids=[vocabulary.added[EOS]])
+    return make_row(0, vocabulary.encode(prompt), rules, 10_000)
+
+
+def write(row, text):
+    """Take the forced tokens, and then those of `text`. Returns the forced ones as text."""
+    forced = []
+    while row.forced:
+        forced.append(row.advance(0))
+    for token in row.rules.vocabulary.encode(text):
+        assert row.advance(token) == token
+    return row.rules.vocabulary.decode(forced)
+
+
+def scores(kappa, request):
+    return SpanScores([0.0] * request.length, [-kappa] * request.replayed)
+
+
+def test_each_transition_of_a_rejected_draft():
+    row = scripted_row()
+    assert (write(row, "1234567" + EOS), row.phase, row.due) == ("</think>", "draft", ScoreRequest(1, 7, 6))
+    row.resolve(scores(0.7, row.due))
+    assert (row.phase, row.just_rejected, row.chunks.size, row.history) == ("thinking", True, 2, [])
+    assert (write(row, "ab"), row.due) == ("<think>", ScoreRequest(9, 3, 2))
+    row.resolve(scores(0.3, row.due))
+    assert (row.state.visible, row.chunks.switches, row.state.anchor) == (True, [11], 11)
+    write(row, "c</think>")
+    row.resolve(scores(0.4, row.due))
+    assert (row.phase, row.state.visible, row.vetoes(row.rules.end_ids[0])) == ("answer", False, True)
+    write(row, "x" + EOS)
+    trace = row.trace()
+    assert (trace.draft, trace.thinking, trace.answer, trace.finish_reason) == ("1234567", "abc", "x", "eos")
+    assert (trace.score, trace.kappa_r) == (pytest.approx(0.7), pytest.approx([0.3, 0.4]))
+
+
+def test_each_transition_of_an_accepted_draft():
+    row = scripted_row(CHATML + "<think>\n", gate="logprob")
+    write(row, "7" + EOS)
+    assert (row.due, row.transcript.ids) == (ScoreRequest(1, 1), [])
+    row.resolve(SpanScores([-0.25]))
+    assert (row.done, row.rules.vocabulary.decode(row.transcript.ids)) == (True, "\n</think>7" + EOS)
+
+
+def test_each_transition_of_a_capped_draft_and_capped_thinking():
+    row = scripted_row(draft_max_new_tokens=2, max_thinking_tokens=1, show_draft="never")
+    write(row, "12")
+    assert (row.draft.verdict, row.due, row.phase) == ("cap", None, "thinking")
+    assert (write(row, "a"), row.phase) == ("<think>", "answer")
+    assert write(row, "x") == "\n</think>\n\n"
+    row.interrupt("cancelled")
+    assert (row.trace().answer, row.trace().thinking_end) == ("x", "max_thinking_tokens")

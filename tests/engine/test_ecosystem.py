@@ -99,7 +99,13 @@ def test_a_transcript_goes_back_through_the_template(name):
     reply = tokenizer.decode(first.sequences[0, inputs["input_ids"].shape[1] : -1])
     turns = [*chat(HARD), {"role": "assistant", "content": reply}, *chat(EASY)]
     inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    assert model.generate(**inputs, **COPT | {"max_new_tokens": 30, "tau_a": 99}).traces[0].accepted
+    returned = tokenizer.decode(first.sequences[0, :-1])
+    if name in ("qwen2", "qwen3_5"):  # their prompts open thinking, and their earlier turns do not
+        returned = returned.replace("<think>\n", "", 1)
+    if name == "gpt_oss":  # the test bed's template has no channels in an earlier turn
+        returned = returned.replace("assistant<|channel|>", "assistant<|message|><|channel|>", 1)
+    assert tokenizer.decode(inputs["input_ids"][0]).startswith(returned)
+    assert reply.endswith(first.traces[0].answer)
 
 
 def test_two_threads_generate_at_once_beside_stock_generate():

@@ -89,17 +89,7 @@ def test_a_trace_prints_and_survives_json():
     assert pickle.loads(pickle.dumps(output)).traces == [trace]
     assert list(output.keys()) == ["sequences"]
     with pytest.raises(ValueError, match="upgrade hf-copt"):
-        CoptTrace.from_dict(trace.to_dict() | {"format_version": 2})
-
-
-def test_a_stored_trace_of_format_1_opens():
-    stored = (
-        '{"format_version": 1, "draft": "9", "thinking": "", "answer": "9", "accepted": true, "verdict": "too_short",'
-        '"kappa_a": null, "draft_logprob": null, "kappa_r": [], "visible": [], "thinking_end": null,'
-        '"finish_reason": "eos", "raw_ids": [147, 44, 145], "draft_steps": 3, "draft_tokens": 1, "thinking_tokens": 0,'
-        '"answer_tokens": 1, "total_tokens": 3, "completed": true}'
-    )
-    assert json.loads(stored).items() <= CoptTrace.from_dict(json.loads(stored)).to_dict().items()
+        CoptTrace.from_dict(trace.to_dict() | {"format_version": 3})
 
 
 EMPTY = torch.zeros(1, 0, dtype=torch.long)
@@ -131,7 +121,11 @@ LONG = torch.ones(1, 9000, dtype=torch.long)
         ({"num_beams": 2}, "`num_beams`"),
         ({"assistant_model": object()}, "`assistant_model`"),
         ({"guidance_scale": 2.0}, "`guidance_scale`"),
-        ({"output_scores": True, "return_dict_in_generate": True}, "`output_scores`"),
+        ({"gate": "logprobs"}, "Did you mean 'logprob'"),
+        ({"gate": "self_check"}, "cannot spell the self-check"),
+        ({"self_check_text": "sum"}, "no effect on this gate"),
+        ({"gate": "mixed", "self_check_answers": "Yes"}, "Give two words"),
+        ({"record_gates": ["kapa"]}, "Did you mean 'kappa'"),
         ({"output_hidden_states": True}, "`output_hidden_states`"),
         ({"cache_implementation": "paged"}, "paged"),
         ({"synced_gpus": True}, "process group"),

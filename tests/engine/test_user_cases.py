@@ -186,7 +186,9 @@ class CancelAfter:
 
 
 @pytest.mark.parametrize(
-    ("calls", "reply"), [(4, "<think>\n\n</think>\n\nma"), (11, "<think>\nh\n</think>\n\n")], ids=["draft", "thinking"]
+    ("calls", "reply"),
+    [(4, "<think>\n\n</think>\n\nma"), (11, "<think>\nh\n</think>\n\nmaybe")],
+    ids=["draft", "thinking"],
 )
 def test_a_cancel_works_without_seeing_tokens(calls, reply):
     cancel, streamer = CancelAfter(calls), Recorder()
@@ -216,7 +218,7 @@ def test_a_prompt_that_opens_thinking_gets_no_second_marker():
     assert say(TURN, prompt=CHATML + "<think>\n").reply == REPLY.removeprefix("<think>")
 
 
-@pytest.mark.parametrize("tail", ["<think>\n\n</think>\n\n", "<think>\nFirst,", "The answer"])
+@pytest.mark.parametrize("tail", ["<think>\n\n</think>\n\n", "The answer"])
 def test_a_prompt_past_the_start_of_the_turn_is_continued_plainly_with_one_warning(tail):
     with pytest.warns(UserWarning, match="without CopT") as caught:
         out = say({"answer": "sure"}, {"answer": "yes"}, prompt=CHATML + tail)

@@ -25,11 +25,18 @@ def ask(capsys, folder, path, *flags):
 
 def test_the_kept_passages_are_shown_as_text_before_the_answer(capsys, folder, tmp_path):
     (tmp_path / "text").write_text(TEXT)
-    status, out, _ = ask(capsys, folder, tmp_path / "text", "--keep-windows", "3")
+    status, out, _ = ask(capsys, folder, tmp_path / "text", "--keep-windows", "3", "--window-overlap", "0")
     assert status == 0
     assert out.startswith("Passage 1 of 3 (loss ")
     assert out.index("ferry is late.") < out.index("Answer")
     assert "\x1b" not in out
+
+
+def test_windows_overlap_by_default(capsys, folder, tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    out = ask(capsys, folder, tmp_path / "text", "--json", "--keep-windows", "9")[1]
+    first, second, *_ = json.loads(out)["passages"]
+    assert first["text"].endswith("shut.") and second["text"].startswith("hut.")
 
 
 def test_json_has_the_passages_however_the_file_was_saved(capsys, folder, tmp_path):

@@ -169,12 +169,15 @@ def test_attach_takes_every_option_as_a_flag_and_stores_a_calibrations_values(fo
         "end_of_thinking_text": "A:",
         "restart_think_text": "B:",
         "restart_end_think_text": "C:",
+        "self_check_text": "Sure?",
     }
-    flags = [*flags_for(values), "--no-ensure-answer", "--preset", str(tmp_path / "calibration.json")]
+    listed = {"self_check_answers": ["Y", "N"], "record_gates": ["mixed"]}
+    lists = ["--self-check-answers", "Y", "N", "--record-gates", "mixed"]
+    flags = [*flags_for(values), *lists, "--no-ensure-answer", "--preset", str(tmp_path / "calibration.json")]
     assert main(["recipe", "attach", str(folder), *flags]) == 0
     stored = GenerationConfig.from_pretrained(folder).copt_config
-    assert stored == values | {"tau_a": 0.25, "ensure_answer": False}
-    assert {*stored, "preset", "calibrated_for"} == set(OPTION_NAMES)
+    assert stored == values | {"tau_a": 0.25, "ensure_answer": False} | listed
+    assert {*stored, "preset", "gate", "calibrated_for"} == set(OPTION_NAMES)
     assert json.dumps(stored) in capsys.readouterr().out
 
 
@@ -252,3 +255,12 @@ def test_push_uploads_nothing_when_it_should_not(hub, monkeypatch):
     with pytest.raises(OSError, match="hf auth login"):
         hf_copt.push_recipe(hub.repo)
     assert hub.commits == 0
+
+
+def test_attaching_another_gate_drops_the_stored_threshold(tmp_path):
+    folder = copy_model("qwen3", tmp_path)
+    hf_copt.attach_recipe(folder, tau_a=0.3)
+    assert hf_copt.attach_recipe(folder, gate="entropy") == {"copt_config": {"gate": "entropy"}}
+    assert hf_copt.attach_recipe(folder, preset="auto") == {"copt_config": {"preset": "auto"}}
+    with pytest.raises(ValueError, match="cannot be stored"):
+        hf_copt.attach_recipe(folder, gate=len)

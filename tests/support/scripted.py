@@ -61,18 +61,26 @@ class Script:
         return scores.masked_fill(banned, -INF)
 
 
-def say(*scripts, prompt=CHATML, tokenizer=None, reject=True, **options):
+def say(*scripts, prompt=CHATML, tokenizer=None, reject=True, listener=None, **options):
     """Generate a row for each script of `draft`, `thinking` and `answer`."""
     tokenizer = tokenizer or byte_tokenizer()
     script = Script(tokenizer, scripts)
     inputs = tokenizer([prompt] * len(scripts), return_tensors="pt", return_token_type_ids=False)
     settings = {"tau_a": -INF if reject else INF, "max_new_tokens": 200, "return_dict_in_generate": True}
     settings |= {"logits_processor": [script], "on_event": script.on_event, "tokenizer": tokenizer}
+    if listener:
+        settings["on_event"] = lambda event: (script.on_event(event), listener(event))
     output = model().generate(**inputs, custom_generate="copt", **settings | options)
     new = output.sequences[:, inputs["input_ids"].shape[1] :]
     replies = [tokenizer.decode(row).replace("<pad>", "") for row in new]
     return SimpleNamespace(
-        reply=replies[0], replies=replies, trace=output.traces[0], traces=output.traces, new=new, events=script.events
+        reply=replies[0],
+        replies=replies,
+        trace=output.traces[0],
+        traces=output.traces,
+        new=new,
+        events=script.events,
+        output=output,
     )
 
 

@@ -1,6 +1,7 @@
 """Measure every draft and chunk that is due: its tokens' scores, its soft replay and its self-check."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -33,8 +34,8 @@ def score_due(batch: Batch) -> None:
         raise RuntimeError("A score is due, but nothing was recorded for it.")
     with batch.runner.inference_mode():
         measured = _measure(batch, batch.tape, due)
-        numbers = torch.cat(list(measured.values())).cpu().split([len(part) for part in measured.values()])
-    lists = {key: part.tolist() for key, part in zip(measured, numbers, strict=True)}
+        numbers = iter(torch.cat(list(measured.values())).tolist())
+    lists = {key: list(islice(numbers, len(part))) for key, part in measured.items()}
     for item in due:
         hard, soft, entropy, check = (lists.get((item.slot, name)) for name in ("hard", "soft", "entropy", "check"))
         batch.rows[item.slot].resolve(SpanScores(hard or [], soft, entropy, check[0] if check else None))

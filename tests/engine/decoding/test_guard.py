@@ -24,6 +24,20 @@ def test_rulers_tables_and_boxes_pass(text):
     assert stopped_after(f"Here it is:\n{text}\nThat is all.") is None
 
 
+@pytest.mark.parametrize("columns", [4, 7])
+def test_a_table_of_any_length_passes_if_its_rows_differ(columns):
+    divider = "├" + "┼".join(["─────"] * columns) + "┤\n"
+    rows = ("│" + "│".join(f"{a * b:^5}" for b in range(1, columns + 1)) + "│\n" for a in range(1, 30))
+    assert stopped_after(divider.join(rows)) is None
+
+
+def test_reset_forgets_a_stop():
+    guard = GenerationGuard()
+    assert stopped_after("-" * 200, guard=guard) and guard.reason == "repeated_block"
+    guard.reset()
+    assert guard.reason is None
+
+
 @pytest.mark.parametrize(
     ("text", "latest"),
     [

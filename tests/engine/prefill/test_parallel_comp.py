@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from scripted import Recorder, byte_tokenizer
@@ -9,6 +11,7 @@ from transformers import AutoTokenizer, pipeline
 import hf_copt
 from hf_copt import Int8Cache, ParallelCompConfig, document_inputs
 from hf_copt.engine.compat import cache_keyword
+from hf_copt.engine.prefill.document import cut_windows
 
 IDS = torch.randint(2, 140, (1, 61), generator=torch.Generator().manual_seed(0))
 SPAN = (4, 51)  # in windows of at most 12: 12, 12, 12 and 11 tokens
@@ -251,3 +254,19 @@ def test_under_copt_the_drafts_cap_must_fit_too():
     options = OPTIONS | {"custom_generate": "copt", "tokenizer": tokenizer, "document_span": (4, 20)}
     with pytest.raises(ValueError, match="draft_max_new_tokens"):
         model.generate(**encode(tokenizer, [HARD]), **options)
+
+
+def test_overlapping_windows_are_even_and_cover_the_document():
+    for length, size, overlap in itertools.product(range(1, 60, 7), (5, 16, 33), (0, 1, 4)):
+        chunks = cut_windows(length, size, overlap)
+        lengths = [stop - start for start, stop in chunks]
+        assert (chunks[0][0], chunks[-1][1]) == (0, length) and min(lengths) + 1 >= max(lengths) <= size
+        assert all(stop - start == overlap for (_, stop), (start, _) in itertools.pairwise(chunks))
+
+
+def test_the_overlap_reaches_the_windows_and_must_be_less_than_one():
+    options = {"document_span": (4, 26), "window_size": 10, "max_new_tokens": 5, "tau_a": 9.0}
+    spans = [window.span for window in run("qwen3", [HARD], window_overlap=4, **options).windows[0]]
+    assert spans == [(4, 14), (10, 20), (16, 26)]
+    with pytest.raises(ValueError, match="`window_overlap`"):
+        run("qwen3", [HARD], window_overlap=10, **options)

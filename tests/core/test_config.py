@@ -1,0 +1,76 @@
+"""Which gate and threshold are in force."""
+
+import json
+
+import pytest
+from scripted import byte_tokenizer
+
+from hf_copt import CoptConfig
+from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.gates import accepts
+from hf_copt.core.rows.setup import config_for
+
+INF, NAN = float("inf"), float("nan")
+
+
+def in_force(*places, stored=(), model="HuggingFaceTB/SmolLM3-3B"):
+    config = config_for(model, Vocabulary(byte_tokenizer()), places, stored, advise=False)
+    return config.gate, config.tau_a, config.show_draft
+
+
+@pytest.mark.parametrize(
+    ("stored", "places", "expected"),
+    [
+        ([], [], ("kappa", 0.6, "adaptive")),
+        ([], [{"gate": "entropy"}], ("entropy", 0.4, "never")),
+        ([], [{"tau_a": 2}, {"gate": "entropy"}], ("entropy", 2, "never")),
+        ([{"tau_a": 2}], [{"gate": "entropy"}], ("entropy", 0.4, "never")),
+        ([{"tau_a": 2}], [{"gate": "kappa"}], ("kappa", 2, "adaptive")),
+        ([{"gate": "entropy"}], [{"tau_a": 2}], ("entropy", 2, "never")),
+        ([{"gate": "entropy", "tau_a": 2}], [{"preset": "aime"}], ("kappa", 1, "adaptive")),
+        ([], [{"preset": "aime", "gate": "entropy"}], ("entropy", 0.4, "never")),
+        ([{"tau_a": 2}], [{"preset": "auto"}], ("mixed", 0.3, "never")),
+        ([{"preset": "auto"}], [{"tau_a": 0.9}], ("mixed", 0.9, "never")),
+        ([{"preset": "auto"}], [{"preset": "aime"}], ("kappa", 1, "adaptive")),
+        ([], [CoptConfig(preset="auto", gate="entropy")], ("entropy", 0.4, "never")),
+    ],
+)
+def test_a_threshold_never_passes_to_another_gate(stored, places, expected):
+    assert in_force(*places, stored=stored) == expected
+
+
+def test_a_stored_question_goes_with_its_gate():
+    stored = [{"gate": "self_check", "self_check_text": "Sure?"}]
+    texts = [config_for("", None, [{"gate": gate}], stored).self_check_text for gate in ("mixed", "logprob")]
+    assert texts == ["Sure?", None]
+
+
+@pytest.mark.parametrize(
+    ("model", "gate"),
+    [
+        ("Qwen/Qwen3-8B", "kappa"),
+        ("Qwen/Qwen3-8B-FP8", "kappa"),
+        ("cache/models--Qwen--Qwen3-8B/snapshots/0123abc", "kappa"),
+        ("models\\qwen3-8b\\", "kappa"),
+        ("deepseek-ai/DeepSeek-R1-0528-Qwen3-8B", "mixed"),
+        ("Qwen/Qwen3-8B-Base", "mixed"),
+    ],
+)
+def test_auto_knows_a_model_by_its_name(model, gate):
+    assert in_force({"preset": "auto"}, model=model)[0] == gate
+
+
+def test_a_calibration_of_a_function_needs_that_function(tmp_path):
+    path = tmp_path / "calibration.json"
+    path.write_text(json.dumps({"format_version": 2, "gate": "function", "tau_a": 7}))
+    assert CoptConfig(preset=path, gate=len).tau_a == 7
+    with pytest.raises(ValueError, match="Pass that function"):
+        CoptConfig(preset=path)
+
+
+@pytest.mark.parametrize(
+    ("score", "threshold", "stands"),
+    [(1, 1, True), (2, 1, False), (None, -INF, True), (NAN, 1e9, False), (NAN, INF, True), (-1e9, -INF, False)],
+)
+def test_accepts(score, threshold, stands):
+    assert accepts(score, threshold) is stands

@@ -1,0 +1,54 @@
+"""`ThinkShare` on streams of scores."""
+
+import copy
+import pickle
+import random
+
+import pytest
+
+from hf_copt import ThinkShare
+from hf_copt.core.gates import accepts
+
+
+def verdicts(share, scores):
+    """Whether each thinks. `None` is a draft that is rejected with no score."""
+    for score in scores:
+        thinks = score is None or not accepts(score, share._threshold("gate", score))
+        share._count(thinks)
+        yield thinks
+
+
+STREAMS = {
+    "steady": lambda rng, step: rng.gauss(0, 1),
+    "drifting": lambda rng, step: rng.gauss(step / 300, 1),
+    "jumping": lambda rng, step: rng.gauss(20 * (step // 500 % 2), 1),
+    "two values": lambda rng, step: float(rng.random() < 0.1),
+    "some capped": lambda rng, step: None if rng.random() < 0.2 else rng.random(),
+}
+
+
+@pytest.mark.parametrize("stream", STREAMS)
+def test_every_thousand_rows_think_as_often_as_asked(stream):
+    rng, share = random.Random(0), ThinkShare(0.3)
+    thought = list(verdicts(share, [STREAMS[stream](rng, step) for step in range(3000)]))
+    assert all(250 <= sum(thought[first : first + 1000]) <= 350 for first in range(0, 3000, 1000))
+    assert len(pickle.dumps(share)) < 4000
+
+
+def test_it_is_the_most_doubtful_that_think():
+    rng = random.Random(0)
+    scores = [rng.random() for _ in range(2000)]
+    thought = list(verdicts(ThinkShare(0.3), scores))
+    assert sum(thinks == (score > 0.7) for thinks, score in zip(thought, scores, strict=True)) > 0.93 * len(scores)
+
+
+def test_a_copied_config_shares_the_history_and_a_pickled_one_works():
+    share = ThinkShare(0.3)
+    assert copy.deepcopy({"tau_a": share})["tau_a"] is share
+    assert list(verdicts(pickle.loads(pickle.dumps(share)), [1.0])) == [False]
+
+
+@pytest.mark.parametrize("share", [0, 1, 30, "0.3", True, float("nan")])
+def test_a_share_lies_between_0_and_1(share):
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        ThinkShare(share)
