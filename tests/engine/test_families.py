@@ -32,6 +32,18 @@ def dividing_threshold(traces):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+def test_the_self_check_equals_a_pass_with_no_cache(name):
+    model, (_, tokenizer) = family(name), load("qwen3")
+    options = {"gate": "self_check", "self_check_text": "sum", "self_check_answers": ("a", "b"), "tau_a": INF}
+    trace = generate(model, encode(tokenizer, QUESTIONS[:2]), thinking_format="qwen3", **options)[0]
+    turn = "<|im_end|>\n<|im_start|>user\nsum<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    ids = encode(tokenizer, QUESTIONS[:1])["input_ids"][0].tolist() + trace.raw_ids[:-1] + tokenizer.encode(turn)
+    with torch.no_grad():
+        logits = model(torch.tensor([ids]), use_cache=False).logits[0, -1]
+    assert trace.score == pytest.approx(float(logits[tokenizer.encode(" a b")].softmax(0)[1]), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
 def test_family(name):
     model, (_, tokenizer) = family(name), load("qwen3")
     assert Runner(model, synced=False, compiled=False).uses_custom_attention

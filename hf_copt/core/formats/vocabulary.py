@@ -74,7 +74,7 @@ class Vocabulary:
             return str(self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **options))
         except Exception as error:
             # A template is a program, and may insist on another shape of chat. The caller's own chat is not at fault.
-            if isinstance(error, TypeError) or type(error).__module__.startswith("jinja2"):
+            if isinstance(error, TypeError | ValueError) or type(error).__module__.startswith("jinja2"):
                 return ""
             raise
 
