@@ -6,19 +6,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jinja2
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_copt.common.loading import load_model, load_tokenizer
+from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows.setup import config_for
 from hf_copt.core.trace import CoptTrace
 from hf_copt.core.validation import whole_number
+from hf_copt.engine.call.support import position_limit
 
 DEFAULT_MAX_NEW_TOKENS = 2048
+STOCK_SAMPLING = {"top_k": 50}  # what transformers applies where neither the model nor the call says
 
-Chat = Sequence[Mapping[str, str]]
+Chat = Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
 ModelSource = str | os.PathLike[str] | PreTrainedModel
 
 
@@ -78,6 +83,10 @@ class Speaker:
             raise ValueError("This model has no chat template to take arguments. Leave out --template-arg.")
         return cls(model, tokenizer, template_args or {})
 
+    @property
+    def name(self) -> str:
+        return self.model.name_or_path or ""
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer)
@@ -86,31 +95,51 @@ class Speaker:
         """CopT's options as `generate` would resolve them for this model. See `config_for`."""
         stored = self.model.generation_config
         places = [getattr(stored, "copt_config", None), {name: getattr(stored, name, None) for name in OPTION_NAMES}]
-        return config_for(self.model.name_or_path, self.vocabulary, [options], places, advise)
+        return config_for(self.name, self.vocabulary, [options], places, advise)
 
-    def prompt_ids(self, chat: Chat) -> list[int]:
+    def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The sampling settings in force in a call with these `options`."""
+        stored = {name: value for name, value in vars(self.model.generation_config).items() if value is not None}
+        return sampling_of({**STOCK_SAMPLING, **stored, **options})
+
+    def check_length(self, prompt_ids: Sequence[int]) -> None:
+        if len(prompt_ids) >= (limit := position_limit(self.model)):
+            raise ValueError(
+                f"the prompt has {len(prompt_ids):,} tokens, and the model has only {limit:,} positions. Shorten it, "
+                "or remove the row."
+            )
+
+    def prompt_ids(self, chat: Chat, tools: Tools = ()) -> list[int]:
         """The tokens that ask for the next turn of `chat`, with thinking switched on."""
+        template = self.vocabulary.template
+        if tools and "tools" not in template and (template or not self.vocabulary.has_chat_format):
+            raise ValueError("This model's chat template has no place for tools. Use another model, or remove them.")
         if not self.vocabulary.has_chat_format:
             if len(chat) > 1:
                 raise ValueError(
                     "This model has no chat template, so it takes one question, with no system message or earlier "
                     "turns. Use its instruct version for those."
                 )
-            return self.tokenizer.encode(chat[0]["content"] + "\n")
+            return self.tokenizer.encode(f"{chat[0]['content']}\n")
         # mistral-common has its chat format in code, and takes no arguments for it.
-        arguments: dict[str, Any] = {"enable_thinking": True, **self.template_args} if self.vocabulary.template else {}
+        arguments: dict[str, Any] = {"enable_thinking": True, **self.template_args} if template else {}
+        if tools:
+            arguments["tools"] = list(tools)
         messages = [dict(message) for message in chat]
-        ids: Any = self.tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=False, **arguments
-        )
+        try:
+            ids: Any = self.tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=False, **arguments
+            )
+        except jinja2.TemplateError as error:
+            raise ValueError(f"This model's chat template refuses the chat ({error}). Change its messages.") from error
         return list(ids)
 
     def prompt(self, chat: Chat) -> str:
         return self.vocabulary.decode(self.prompt_ids(chat))
 
-    def inputs(self, chats: Sequence[Chat]) -> dict[str, Any]:
-        """A left-padded batch on the model's device."""
-        prompts = [self.prompt_ids(chat) for chat in chats]
+    def inputs(self, chats: Sequence[Chat], tools: Sequence[Tools] = ()) -> dict[str, Any]:
+        """A left-padded batch on the model's device. `tools` has those of each chat, if any has some."""
+        prompts = [self.prompt_ids(chat, tools[row] if tools else ()) for row, chat in enumerate(chats)]
         width, pad = max(map(len, prompts)), self.tokenizer.pad_token_id or 0
         batch = {
             "input_ids": [[pad] * (width - len(ids)) + ids for ids in prompts],

@@ -4,7 +4,8 @@ import argparse
 
 from hf_copt.cli.data_flags import add_data_flags, announce
 from hf_copt.cli.flags import add_generation_flags, add_model_flags, given
-from hf_copt.evaluation.calibrating import DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK, calibrate
+from hf_copt.evaluation.calibrating import calibrate
+from hf_copt.evaluation.choosing import COSTS, DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK
 from hf_copt.evaluation.reporting.wording import calibration_text
 
 EXAMPLES = """The data needs no answers: without them, the model's own thinking is the standard.
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     risk = f"the share of prompts that may get an accepted draft which thinking overturns (default: {DEFAULT_MAX_RISK})"
     parser.add_argument("--max-risk", type=float, metavar="X", help=risk)
     parser.add_argument("--confidence", type=float, metavar="X", help=f"of that bound (default: {DEFAULT_CONFIDENCE})")
+    parser.add_argument("--minimise", choices=COSTS, help="the cost to keep lowest within the risk (default: tokens)")
     share = "instead of bounding a risk, think on this share of the prompts; it only drafts, and grades nothing"
     parser.add_argument("--think-share", type=float, metavar="X", help=share)
     folder = "where the replies are kept (default: FILE-run); without --model and --data, a finished eval to reuse"

@@ -4,8 +4,8 @@ import argparse
 
 from hf_copt.common.terminal import printable
 from hf_copt.evaluation.graders.grader import GRADERS
-from hf_copt.evaluation.problems.table import CHOICE_NUMBERS
-from hf_copt.evaluation.running.runner import DEFAULT_BATCH_SIZE
+from hf_copt.evaluation.problems.choices import CHOICE_NUMBERS
+from hf_copt.evaluation.running.job import DEFAULT_BATCH_SIZE
 from hf_copt.evaluation.running.workers import Workers
 
 
@@ -17,6 +17,7 @@ def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     group.add_argument("--subset", metavar="NAME", help="of a Hub data set")
     group.add_argument("--limit", type=int, metavar="N", help="use the first N rows")
     group.add_argument("--question-column", metavar="NAME", help="questions, or lists of chat messages")
+    group.add_argument("--template", metavar="TEXT", help='join columns into the question: "{Body} {Question}"')
     group.add_argument("--answer-column", metavar="NAME")
     group.add_argument("--choices-column", metavar="NAME", help="lists of choices, which are added to the question")
     group.add_argument("--choice-numbers", choices=CHOICE_NUMBERS, help="what a number means as a choice's answer")
@@ -27,6 +28,8 @@ def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     group = parser.add_argument_group("grading")
     function = "or FILE.py:NAME or MODULE:NAME, a function of (reply, answer)"
     group.add_argument("--grader", metavar="NAME", help=f"{', '.join(GRADERS)} (default: auto), {function}")
+    judge = "the model that compares replies for --grader judge (default: the one that is evaluated)"
+    group.add_argument("--judge-model", metavar="NAME|DIR", help=judge)
     group.add_argument("--answer-regex", metavar="REGEX", help="grade only its last match, or that match's group")
     group = parser.add_argument_group("running")
     group.add_argument("--gates", nargs="+", metavar="NAME", help="the gates that score each draft (default: all)")

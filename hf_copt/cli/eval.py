@@ -15,12 +15,14 @@ EXAMPLES = """After an interruption, the same command goes on where it stopped.
 examples:
   hf-copt eval --model Qwen/Qwen3-1.7B --data problems.csv --out run
   hf-copt eval --model Qwen/Qwen3-1.7B --data problems.csv --out run --tau-a 0.2 0.4 0.8
+  hf-copt eval --model Qwen/Qwen3-1.7B --data chats.jsonl --out chats --grader judge --group-by topic
   accelerate launch --multi_gpu -m hf_copt eval --model Qwen/Qwen3-8B --data openai/gsm8k --subset main --out gsm8k"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the results and the report")
+    parser.add_argument("--group-by", metavar="COLUMN", help="give the table for each value of this column too")
     add_model_flags(parser)
     add_data_flags(parser, required=True)
     group = parser.add_argument_group("methods")

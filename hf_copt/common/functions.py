@@ -2,10 +2,17 @@
 
 import hashlib
 import importlib
+import re
 import runpy
-from collections.abc import Callable
-from pathlib import Path
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping, Set
+from functools import partial
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+_PLAIN = (str, bytes, int, float, complex, type(None), PurePath, range)
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def load_function(place: str, flag: str, parameters: str) -> Callable[..., Any]:
@@ -21,10 +28,73 @@ def load_function(place: str, flag: str, parameters: str) -> Callable[..., Any]:
 
 
 def function_name(function: Callable[..., Any]) -> str:
-    """A name that changes when the function's own code does, so that a run never mixes two versions."""
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    if (code := getattr(function, "__code__", None)) is None:
-        return name
-    constants = [value for value in code.co_consts if isinstance(value, str | int | float)]
-    digest = hashlib.sha256(code.co_code + repr((code.co_names, constants)).encode())
-    return f"{name}@{digest.hexdigest()[:8]}"
+    """A name that changes with the function's code, and with the helpers and the plain values that it refers to.
+
+    Other installed packages and their objects count by name alone, and files that the function reads not at all.
+    """
+    digest, seen = hashlib.sha256(), {}
+    own = str(getattr(function, "__module__", "")).partition(".")[0]
+    pending: list[Any] = [function]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, _PLAIN):
+            digest.update(repr(value).encode())
+        elif id(value) not in seen:
+            seen[id(value)] = value  # Kept, so that its id is not used again.
+            pending += _parts(value, own)
+    return f"{getattr(function, '__qualname__', type(function).__qualname__)}@{digest.hexdigest()[:8]}"
+
+
+def _parts(value: Any, own: str) -> list[Any]:
+    """What decides how `value` behaves. `own` is a package that counts as the user's even if it is installed."""
+    if isinstance(value, Mapping):
+        return [*value.keys(), *value.values()]
+    if isinstance(value, Set):
+        return sorted(repr(item) for item in value if isinstance(item, (*_PLAIN, tuple)))
+    if isinstance(value, list | tuple):
+        return [len(value), *value]
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, FunctionType) and _is_users(value, own):
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, *_referred_to(value, own)]
+    if isinstance(value, type):
+        members = (getattr(member, "__func__", member) for cls in value.__mro__ for member in vars(cls).values())
+        return [value.__qualname__, *(member for member in members if _is_users(member, own))]
+    if hasattr(value, "__wrapped__"):
+        return [value.__wrapped__]
+    if any(_is_users(member, own) for member in vars(type(value)).values()):
+        return [type(value), getattr(value, "__dict__", None)]
+    return [str(getattr(value, "__name__", type(value).__qualname__))]
+
+
+def _is_users(value: object, own: str) -> bool:
+    if isinstance(value, FunctionType):
+        file, module = value.__code__.co_filename, value.__globals__.get("__name__", "")
+    elif isinstance(value, ModuleType):
+        file, module = vars(value).get("__file__") or "<frozen", value.__name__
+    else:
+        return False
+    return module.partition(".")[0] == own or not file.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+
+
+def _referred_to(function: FunctionType, own: str) -> Iterator[Any]:
+    names = sorted(set(_names(function.__code__)))
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    values += [function.__globals__[name] for name in names if name in function.__globals__]
+    for value in values:
+        yield value
+        if isinstance(value, ModuleType) and _is_users(value, own):
+            yield from (vars(value)[name] for name in names if name in vars(value))
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

@@ -10,18 +10,17 @@ from hf_copt.core import share
 from hf_copt.core.config import gate_name
 from hf_copt.core.gates import GATES
 from hf_copt.core.presets import AUTO, MAX_CALIBRATION_BYTES
-from hf_copt.evaluation.choosing import choose_by_risk, choose_by_share
+from hf_copt.core.validation import one_of
+from hf_copt.evaluation.choosing import COSTS, DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK, choose_by_risk, choose_by_share
 from hf_copt.evaluation.problems.records import Data
 from hf_copt.evaluation.reporting.outcomes import Drafts, Table
 from hf_copt.evaluation.reporting.report import write_results
 from hf_copt.evaluation.reporting.statistics import allowed_events, fewest_trials, upper_bound
-from hf_copt.evaluation.running.runner import Job, complete, prepare
+from hf_copt.evaluation.running.job import Job, prepare
+from hf_copt.evaluation.running.runner import complete
 from hf_copt.evaluation.running.settings import Settings
 from hf_copt.evaluation.running.store import RunFolder, write_json
 from hf_copt.prompting import ModelSource
-
-DEFAULT_MAX_RISK = 0.02
-DEFAULT_CONFIDENCE = 0.95
 
 
 def calibrate(
@@ -33,12 +32,13 @@ def calibrate(
     max_risk: float = DEFAULT_MAX_RISK,
     confidence: float = DEFAULT_CONFIDENCE,
     think_share: float | None = None,
+    minimise: str = "tokens",
     **options: Any,
 ) -> dict[str, Any]:
     """Find the cheapest gate and `tau_a` within `max_risk`, write them to `out`, and return that file's contents.
 
     The risk is the share of prompts that get an accepted draft which always thinking would have overturned. The
-    result's `pays` says whether CopT then uses fewer tokens than always thinking.
+    result's `pays` says whether CopT then costs less than always thinking, and `faster` whether it takes less time.
 
     Args:
         model, data, options: As for `evaluate`. The data needs no answers. With answers, `tau_r` may list values.
@@ -48,6 +48,7 @@ def calibrate(
             a finished `evaluate`, and nothing is generated.
         think_share: Instead of bounding a risk, think on this share of the prompts. That takes only drafts. The gate
             is then by default that of `preset="auto"`.
+        minimise: The cost that counts: `"tokens"` or `"seconds"`.
 
     Raises:
         ValueError: If there are too few prompts for `max_risk`, or no threshold keeps within it.
@@ -55,10 +56,11 @@ def calibrate(
     for name, value in (("max_risk", max_risk), ("confidence", confidence)):
         if not isinstance(value, Real) or not 1e-9 <= value <= 1 - 1e-9:
             raise ValueError(f"`{name}` is {value!r}. Give a share between 0 and 1: 0.02 is 2%.")
+    one_of("minimise", minimise, COSTS)
     if think_share is not None:
         share.think_share(think_share)
-        if (max_risk, confidence) != (DEFAULT_MAX_RISK, DEFAULT_CONFIDENCE):
-            raise ValueError("--think-share bounds no risk. Leave out --max-risk and --confidence, or that.")
+        if (max_risk, confidence, minimise) != (DEFAULT_MAX_RISK, DEFAULT_CONFIDENCE, "tokens"):
+            raise ValueError("--think-share bounds no risk. Leave it out, or --max-risk, --confidence and --minimise.")
     path = Path(out)
     _check_target(path)
     folder = RunFolder(default_run(path) if run is None else run)
@@ -70,9 +72,9 @@ def calibrate(
         else:
             if with_report:
                 # The replies are worth reading most when no threshold is found, so the report comes first.
-                write_results(folder, [], None)
+                write_results(folder, [], None, [])
             table = Table(folder.rows(), settings)
-            calibration = choose_by_risk(table, folder.description(), gate, max_risk, confidence)
+            calibration = choose_by_risk(table, folder.description(), gate, max_risk, confidence, minimise)
         path.parent.mkdir(parents=True, exist_ok=True)
         write_json(path, calibration)
 
@@ -85,6 +87,8 @@ def calibrate(
             _check_enough(folder.settings(), max_risk, confidence)
         with folder.locked():
             folder.merge()
+            if folder.description().get("graded_by", True) is None:
+                raise ValueError(f"The replies in {folder.path} are not graded yet. Repeat its command to finish it.")
             finish(gate and gate_name(gate), with_report=False)
     elif model is None or data is None:
         raise ValueError("Give both --model and --data, or only --run with the folder of a finished `hf-copt eval`.")
@@ -102,7 +106,7 @@ def _job(model: ModelSource, data: Data, folder: RunFolder, options: dict[str, A
     if by_share:
         if "gates" in options:
             raise ValueError("--think-share grades nothing, so it cannot compare --gates. Choose one with --gate.")
-        chosen = {} if {"gate", "preset", "copt_config"} & options.keys() else {"preset": AUTO}
+        chosen: dict[str, Any] = {} if {"gate", "preset", "copt_config"} & options.keys() else {"preset": AUTO}
         return prepare(
             model, data, drafts_only=True, graded=False, gates=[], **chosen | {"ignore_answers": True} | options
         )

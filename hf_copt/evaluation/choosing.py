@@ -1,34 +1,46 @@
 """From a run's replies to the contents of a calibration file."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.config import SELF_CHECK_OPTIONS
 from hf_copt.core.gates import GATES
 from hf_copt.core.presets import CALIBRATION_VERSION
 from hf_copt.core.validation import stored_threshold
-from hf_copt.evaluation.reporting.outcomes import Drafts, Table
-from hf_copt.evaluation.reporting.statistics import allowed_events, proportion, upper_bound
-from hf_copt.evaluation.reporting.summary import draft_notes, measure, notes
+from hf_copt.evaluation.reporting.notes import notes
+from hf_copt.evaluation.reporting.outcomes import WAITS, Drafts, Table
+from hf_copt.evaluation.reporting.statistics import Estimate, allowed_events, proportion, saving, upper_bound
+from hf_copt.evaluation.reporting.summary import measure
+from hf_copt.evaluation.reporting.wording import change
 from hf_copt.evaluation.risk import cheapest_threshold, share_threshold, shared_confidence
 from hf_copt.evaluation.running.settings import Settings, Threshold
+from hf_copt.prompting import STOCK_SAMPLING
 
+DEFAULT_MAX_RISK = 0.02
+DEFAULT_CONFIDENCE = 0.95
+COSTS = ("tokens", "seconds")
 # With too few prompts to test every gate, those that come first here are tested, after the one in force.
 GATE_PRIORITY = ("mixed", "logprob", "self_check", "entropy", "kappa")
 SHARE_TOLERANCE = 0.05
-STOCK_SAMPLING = {"top_k": 50}  # what transformers applies where neither the model nor the call says
+
+
+class NoThreshold(ValueError):
+    """No `tau_a` keeps within the risk, for this `cause`."""
+
+    def __init__(self, max_risk: float, cause: str) -> None:
+        super().__init__(f"No tau_a keeps the risk within {max_risk:g}, so no calibration was written. {cause}")
+        self.cause = cause
 
 
 def choose_by_share(drafts: Drafts, run: Mapping[str, Any], gate: str | None, share: float) -> dict[str, Any]:
     """The threshold at which this `share` of the prompts think, counting those that think at any."""
     settings, gate = Settings(**run["settings"]), _scored(drafts, gate or drafts.gate)
-    judged = drafts.gated(gate) & ~np.isnan(drafts.scores[gate])
-    certain = int((~judged & ~drafts.stands(gate)).sum())
+    judged = drafts.ranked(gate)
+    certain = int((~judged & ~drafts.accepted(gate, -math.inf)).sum())
     tau_a = share_threshold(drafts.scores[gate][judged], round(share * settings.prompts) - certain)
-    thinks, remarks = proportion(~drafts.accepted(gate, tau_a)), draft_notes(drafts, settings)
+    thinks, remarks = proportion(~drafts.accepted(gate, tau_a)), notes(drafts, run)
     if abs(thinks["value"] - share) > SHARE_TOLERANCE:
         remarks.append(
             f"No threshold comes nearer to {share:.0%}: too few drafts have scores, or too many have the same."
@@ -46,26 +58,26 @@ def choose_by_share(drafts: Drafts, run: Mapping[str, Any], gate: str | None, sh
 
 
 def choose_by_risk(
-    table: Table, run: Mapping[str, Any], gate: str | None, max_risk: float, confidence: float
+    table: Table, run: Mapping[str, Any], gate: str | None, max_risk: float, confidence: float, cost: str
 ) -> dict[str, Any]:
-    """The cheapest gate and thresholds within the risk, for `run`, which is the contents of run.json."""
+    """The gate and thresholds of least `cost` within the risk, for `run`, which is the contents of run.json."""
     settings = Settings(**run["settings"])
     overturned, count = table.overturned(), settings.prompts
     gates = [_scored(table, gate)] if gate else _candidates(table, run, max_risk, confidence)
     each = shared_confidence(confidence, len(gates))
     allowed = allowed_events(count, max_risk, each)
-    certain = {gate: int((overturned & table.stands(gate)).sum()) for gate in gates}
+    certain = {gate: int((overturned & table.accepted(gate, -math.inf)).sum()) for gate in gates}
     if (least := min(certain.values())) > allowed:
-        raise ValueError(
-            f"No tau_a keeps the risk within {max_risk:g}, so no calibration was written. Thinking overturns {least} "
-            f"drafts that CopT accepts at any threshold, and {count} prompts allow {allowed}. Such a draft has one "
-            "token (use another --gate than kappa) or no room to think (raise --max-new-tokens). Or raise "
-            f"--max-risk to {upper_bound(least, count, each) + 5e-4:.3f}."
+        raise NoThreshold(
+            max_risk,
+            f"Thinking overturns {least} drafts that CopT accepts at any threshold, and {count} prompts allow "
+            f"{allowed}. Such a draft has one token (use another --gate than kappa) or no room to think (raise "
+            f"--max-new-tokens). Or raise --max-risk to {upper_bound(least, count, each) + 5e-4:.3f}.",
         )
 
     def best_at(gate: str, tau_r: Threshold | None) -> dict[str, Any]:
-        judged = table.gated(gate) & ~np.isnan(table.scores[gate])
-        savings = table.thinking(gate, tau_r).tokens - table.draft.tokens
+        judged = table.ranked(gate)
+        savings = getattr(table.thinking(gate, tau_r), cost) - getattr(table.draft, cost)
         spare = allowed - certain[gate]
         tau_a = cheapest_threshold(table.scores[gate][judged], overturned[judged], savings[judged], spare)
         outcomes = table.copt(tau_a, tau_r, gate)
@@ -79,15 +91,24 @@ def choose_by_risk(
         for gate in gates
         if certain[gate] <= allowed
     }
-    compared = [max(entries, key=lambda e: (e["accuracy"]["value"], -e["tokens"])) for entries in by_gate.values()]
-    expected = dict(min(compared, key=lambda entry: entry["tokens"]))
+    compared = [max(entries, key=lambda e: (e["accuracy"]["value"], -e[cost])) for entries in by_gate.values()]
+    expected = dict(min(compared, key=lambda entry: entry[cost]))
     best, tau_a, tau_r, lost = (expected.pop(name) for name in ("gate", "tau_a", "tau_r", "overturned"))
     baseline = measure(table.always, table.always)
-    remarks = notes(table, settings) + _remarks(expected, baseline, max_risk, allowed, count)
+    chosen = table.copt(float(tau_a), tau_r, best)
+    saved = {name: saving(getattr(chosen, name), getattr(table.always, name)) for name in COSTS}
+    remarks = notes(table, run) + _remarks(expected, max_risk, allowed, count)
+    if cost == "seconds" and len(table.scores) > 2:
+        remarks.append(
+            "Every draft's time includes the passes of all the gates that were scored, so a cheap gate looks slower "
+            "than it is. To time one alone, calibrate with --gate in a new folder."
+        )
     return {
         **_options(table, settings, best, tau_a, tau_r),
-        "pays": expected["token_saving"]["value"] > 0,
-        "conclusion": _conclusion(expected["token_saving"]),
+        "minimised": cost,
+        "pays": saved[cost]["value"] > 0,
+        "faster": saved["seconds"]["value"] > 0,
+        "conclusion": _conclusion(saved, cost),
         "risk": {
             "max_risk": max_risk,
             "confidence": confidence,
@@ -97,7 +118,11 @@ def choose_by_risk(
             "allowed": allowed,
             "upper_bound": min(max_risk, upper_bound(lost, count, each)),
         },
-        "expected": expected | {f"always_{cost}": baseline[cost] for cost in ("tokens", "seconds")},
+        "expected": {
+            **expected,
+            "time_saving": saved["seconds"],
+            **{f"always_{name}": baseline[name] for name in (*COSTS, *WAITS)},
+        },
         "gates_compared": compared,
         "tau_r_compared": by_gate[best],
         "notes": remarks,
@@ -138,17 +163,17 @@ def _options(
 
 
 def _provenance(run: Mapping[str, Any]) -> dict[str, Any]:
-    sampling = sampling_of(STOCK_SAMPLING | run.get("model_defaults", {}) | run["settings"]["generation"])
+    settings = STOCK_SAMPLING | run.get("model_defaults", {}) | run["settings"]["generation"]
+    sampling = run.get("in_force", {}).get("sampling") or sampling_of(settings)
     made_for = {"model": run["settings"]["model"], "sampling": sampling}
-    return {"calibrated_for": made_for, **{key: run[key] for key in ("source", "settings", "versions")}}
+    return {
+        "calibrated_for": made_for,
+        **{key: run.get(key, {}) for key in ("source", "settings", "versions", "hardware")},
+    }
 
 
-def _remarks(
-    expected: Mapping[str, Any], baseline: Mapping[str, Any], max_risk: float, allowed: int, count: int
-) -> list[str]:
+def _remarks(expected: Mapping[str, Any], max_risk: float, allowed: int, count: int) -> list[str]:
     remarks = []
-    if expected["token_saving"]["value"] > 0 and expected["seconds"] > baseline["seconds"]:
-        remarks.append("The saving is in tokens only: scoring takes time too, and here CopT was the slower.")
     if expected["accuracy_difference"]["value"] < -max_risk:
         remarks.append(
             "CopT loses more than --max-risk against always thinking. The bound covers accepted drafts only, and "
@@ -162,12 +187,16 @@ def _remarks(
     return remarks
 
 
-def _conclusion(saving: Mapping[str, float]) -> str:
-    if saving["value"] <= 0:
-        return (
-            f"CopT does not pay here: at this risk it uses {abs(saving['value']):.0%} more tokens than always "
-            "thinking. Think always, or accept a higher --max-risk."
-        )
-    if saving["low"] <= 0:
-        return f"CopT may not pay here: its saving of {saving['value']:.0%} is within sampling error. Add prompts."
-    return f"CopT pays here: it uses {saving['value']:.0%} fewer tokens than always thinking."
+def _conclusion(saved: Mapping[str, Estimate], cost: str) -> str:
+    """Whether CopT pays in the `cost` that was minimised, and what that does to the other."""
+    other = next(name for name in COSTS if name != cost)
+    main, side = (change(saved[name]["value"], name) for name in (cost, other))
+    if saved[cost]["value"] <= 0:
+        remedy = "Think always, or accept a higher --max-risk."
+        return f"CopT does not pay here: at this risk it takes {main} than always thinking. {remedy}"
+    both = f"it takes {main} than always thinking, {'and' if saved[other]['value'] > 0 else 'but'} {side}"
+    if saved[cost]["low"] <= 0:
+        return f"CopT may not pay here: {both}. The saving is within sampling error, so add prompts."
+    if saved[other]["value"] <= 0:
+        return f"CopT saves only {'time' if cost == 'seconds' else cost} here: {both}."
+    return f"CopT pays here: {both}."

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from hf_copt.evaluation.problems.records import Data
+from hf_copt.evaluation.reporting.groups import find_groups
 from hf_copt.evaluation.reporting.report import write_results
-from hf_copt.evaluation.running.runner import complete, prepare
+from hf_copt.evaluation.running.job import prepare
+from hf_copt.evaluation.running.runner import complete
 from hf_copt.evaluation.running.settings import thresholds
 from hf_copt.evaluation.running.store import SUMMARY_FILE, RunFolder
 from hf_copt.prompting import ModelSource
@@ -19,17 +21,20 @@ def evaluate(
     out: str | os.PathLike[str],
     *,
     tau_a: float | Sequence[float] | None = None,
+    group_by: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Compare never thinking, always thinking, a thinking budget, CopT and its other gates, and return the summary.
 
-    The same call resumes an unfinished run. On a finished one it loads no model, and only summarises again.
+    The same call resumes an unfinished run. On a finished one it generates nothing, and only summarises again; with
+    another grader, it first grades the stored replies again.
 
     Args:
         model: A Hub name, a folder or a loaded model.
         data: A file, a Hub data set's name, or rows: questions, or mappings of columns.
         out: The run's folder. It receives results.jsonl, summary.json, plot.svg and report.html.
         tau_a: The thresholds to report, at no extra cost. By default, several across the drafts' scores.
+        group_by: A column of the data. The summary then has the table for each of its values.
         options: The flags of `hf-copt eval` by their Python names (docs/evaluation.md), `tokenizer`, and any
             argument of `generate` that JSON can hold. `grader` may be a function of `(reply, answer)`.
     """
@@ -37,5 +42,6 @@ def evaluate(
     if sweep and options.get("drafts_only"):
         raise ValueError("--tau-a needs thinking to compare with. Leave it out, or leave out --drafts-only.")
     job = prepare(model, data, graded=True, **options)
-    complete(job, folder, lambda: write_results(folder, sweep, job.tau_a))
+    groups = find_groups(group_by, (problem.columns for problem in job.problems))
+    complete(job, folder, lambda: write_results(folder, sweep, job.tau_a, groups))
     return dict(json.loads((folder.path / SUMMARY_FILE).read_bytes()))

@@ -8,6 +8,7 @@ from testbed import MODELS, encode, load, sums
 
 import hf_copt
 from hf_copt.cli.main import main
+from hf_copt.evaluation.choosing import COSTS
 
 OPTIONS = {"grader": "exact", "max_new_tokens": 160, "batch_size": 200, "progress": False}
 
@@ -54,7 +55,7 @@ def test_fresh_sums_lose_at_most_5_points_and_use_fewer_tokens(calibrated):
 def test_a_run_is_reused_without_a_model(calibrated, tmp_path, capsys):
     run = calibrated[0].with_name("sums-run")
     assert main(["calibrate", "--run", str(run), "--max-risk", "0.15", "--out", str(tmp_path / "loose.json")]) == 0
-    assert "CopT pays here" in capsys.readouterr().out
+    assert "fewer tokens than always thinking" in capsys.readouterr().out
     assert json.loads((tmp_path / "loose.json").read_text())["tau_a"] > calibrated[1]["tau_a"]
     with pytest.raises(ValueError, match="--seed cannot change a finished run"):
         hf_copt.calibrate(run=run, out=tmp_path / "other.json", seed=1)
@@ -76,6 +77,51 @@ def test_drafts_that_no_threshold_rejects_count_against_the_bound(calibrated, tm
     with pytest.raises(ValueError, match="No tau_a keeps the risk"):
         hf_copt.calibrate(run=edited_run(calibrated, tmp_path, unscore), out=tmp_path / "out.json")
     assert not (tmp_path / "out.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("draft_seconds", "minimise", "pays", "words"),
+    [
+        (0.1, "tokens", True, "CopT pays here"),
+        (2, "tokens", True, "saves only tokens"),
+        (2, "seconds", False, "not pay"),
+    ],
+)
+def test_it_pays_without_qualification_only_if_it_is_faster(calibrated, tmp_path, draft_seconds, minimise, pays, words):
+    def retime(row):
+        for key, attempt in row["attempts"].items():
+            attempt["seconds"] = {"draft": draft_seconds, "always": 1}.get(key, draft_seconds + 1)
+
+    run = edited_run(calibrated, tmp_path, retime)
+    calibration = hf_copt.calibrate(run=run, out=tmp_path / "out.json", max_risk=0.1, minimise=minimise)
+    assert (calibration["pays"], calibration["faster"]) == (pays, draft_seconds < 1)
+    assert words in calibration["conclusion"]
+
+
+def test_minimising_seconds_does_not_accept_drafts_that_save_none(calibrated, tmp_path):
+    def retime(row):
+        for key, attempt in row["attempts"].items():
+            attempt["seconds"] = 2 if key == "draft" and float(row["scores"]["kappa"]) > 0 else 1.5 - (key == "draft")
+
+    run = edited_run(calibrated, tmp_path, retime)
+    tokens, seconds = (
+        hf_copt.calibrate(run=run, out=tmp_path / "o.json", max_risk=0.1, minimise=cost) for cost in COSTS
+    )
+    assert seconds["expected"]["seconds"] < tokens["expected"]["seconds"]
+    assert seconds["expected"]["tokens"] > tokens["expected"]["tokens"]
+
+
+def test_a_share_is_met_on_new_prompts_without_thinking_or_grading(tmp_path):
+    model, tokenizer = load("qwen3_5")
+    asked = [question for question, _ in sums(200, seed=4)]
+    options = {"max_new_tokens": 160, "batch_size": 200, "progress": False}
+    hf_copt.calibrate(model, asked, tmp_path / "c.json", tokenizer=tokenizer, think_share=0.3, **options)
+    stored = json.loads((tmp_path / "c-run" / "results.jsonl").read_text().splitlines()[0])
+    assert (set(stored["attempts"]), stored["attempts"]["draft"]["correct"]) == ({"draft", "copt"}, None)
+    inputs = encode(tokenizer, [question for question, _ in sums(200, seed=5)])
+    options = {"preset": tmp_path / "c.json", "max_new_tokens": 160, "return_dict_in_generate": True}
+    traces = model.generate(**inputs, custom_generate="copt", _draft_only=True, **options).traces
+    assert 0.22 < sum(not trace.accepted for trace in traces) / 200 < 0.38
 
 
 def test_with_answers_tau_r_is_compared(tmp_path):

@@ -1,72 +1,31 @@
 """`evaluate` on the test-bed models."""
 
+import copy
 import csv
+import errno
 import json
 import math
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from html.parser import HTMLParser
 
 import pytest
 import torch
+from evaluations import OPTIONS, QUESTIONS, ROWS, evaluate, results, table_of
 from testbed import MODELS, encode, load, run, sums
 
 import hf_copt
 from hf_copt.cli.main import main
-from hf_copt.evaluation.reporting.outcomes import Table
 from hf_copt.evaluation.running.store import RunFolder
-from hf_copt.prompting import Speaker
-
-ROWS = [{"question": question, "answer": total} for question, total in sums(8, seed=3)]
-QUESTIONS = [row["question"] for row in ROWS]
-OPTIONS = {"grader": "exact", "tau_r": 0.003, "max_new_tokens": 160, "batch_size": 4, "progress": False}
-
-
-def evaluate(out, name="qwen3", rows=ROWS, **options):
-    model, tokenizer = load(name)
-    return hf_copt.evaluate(model, rows, out, tokenizer=tokenizer, **OPTIONS | options)
-
-
-def results(out):
-    """The stored rows without their times, and with scores rounded."""
-
-    def tidy(fields):
-        return {key: value for key, value in fields.items() if key != "seconds"}
-
-    lines = (out / "results.jsonl").read_text().splitlines()
-    return [json.loads(line, object_hook=tidy, parse_float=lambda text: round(float(text), 2)) for line in lines]
-
-
-def table_of(out):
-    folder = RunFolder(out)
-    return Table(folder.rows(), folder.settings())
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
     return out, evaluate(out, thinking_budgets=[12])
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The batch size of each call of `generate`. A function in `calls.before` runs first."""
-
-    class Calls(list):
-        before = None
-
-    seen, original = Calls(), Speaker.traces
-
-    def traces(self, inputs, **options):
-        seen.append(len(inputs["input_ids"]))
-        if seen.before:
-            seen.before()
-        return original(self, inputs, **options)
-
-    monkeypatch.setattr(Speaker, "traces", traces)
-    return seen
 
 
 def test_combined_results_equal_real_runs(name, tmp_path):
@@ -187,6 +146,85 @@ def test_bad_data_is_refused_before_the_model_loads(tmp_path, capsys):
     assert main(["eval", "--model", str(tmp_path / "none"), "--data", str(data), "--out", str(tmp_path / "o")]) == 2
     assert "line 2" in capsys.readouterr().err
     assert not (tmp_path / "o").exists()
+
+
+def test_a_prompt_that_is_too_long_is_named_before_anything_is_generated(tmp_path, calls, monkeypatch):
+    monkeypatch.setattr(load("qwen3")[0].config, "max_position_embeddings", 512)
+    with pytest.raises(ValueError, match=r"row 9: the prompt has [\d,]+ tokens"):
+        evaluate(tmp_path, rows=[*ROWS, {"question": "sum" + " a 1" * 300, "answer": 1}])
+    assert calls == []
+
+
+def test_a_full_disk_names_the_file_and_loses_nothing(finished, tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    folder = shutil.copytree(finished[0], tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"Cannot write .*plot\.svg: No space"):
+        patch.setattr(os, "fsync", full)
+        evaluate(folder, thinking_budgets=[12])
+    assert results(folder) == results(finished[0])
+    assert not list(folder.glob(".*.partial"))
+
+
+def test_groups_part_the_table_and_other_columns_stay(finished, tmp_path, calls):
+    rows = [row | {"id": at, "Size": "long" if len(row["question"]) > 30 else "<short>"} for at, row in enumerate(ROWS)]
+    folder = shutil.copytree(finished[0], tmp_path / "run")
+    summary = evaluate(folder, rows=rows, thinking_budgets=[12], group_by="size")
+    assert (calls, [row["columns"]["id"] for row in results(folder)]) == ([], list(range(8)))
+    assert {group["value"] for group in summary["groups"]} == {"long", "<short>"}
+    for group in summary["groups"]:
+        own = [
+            row["attempts"]["always"]["tokens"] for row in results(folder) if row["columns"]["Size"] == group["value"]
+        ]
+        assert (group["prompts"], group["methods"][1]["tokens"]) == (len(own), sum(own) / len(own))
+    assert "&lt;short&gt;" in (folder / "report.html").read_text(encoding="utf-8")
+    with pytest.raises(ValueError, match=r"no column 'topic'.*'Size'"):
+        evaluate(tmp_path / "other", rows=rows, group_by="topic")
+
+
+def test_the_report_opens_with_a_command_that_works(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [{"question": question, "answer": total} for question, total in sums(40)]
+    summary = evaluate("my run", rows=rows, methods=["never"], batch_size=40)
+    conclusion, page = summary["conclusion"], (tmp_path / "my run" / "report.html").read_text(encoding="utf-8")
+    assert page.index(conclusion["headline"]) < page.index("<svg")
+    assert main(shlex.split(conclusion["command"])[1:]) == 0
+    assert json.loads((tmp_path / "calibration.json").read_text())["conclusion"] == conclusion["headline"]
+    for entry in summary["methods"]:
+        assert (
+            0
+            < entry["first_token_seconds"]["median"]
+            <= entry["reply_seconds"]["median"]
+            <= entry["reply_seconds"]["p95"]
+        )
+
+
+def test_what_may_be_misread_or_misgraded_is_warned_of(tmp_path):
+    rows = [
+        {"context": "Add.", "question": question, "answer": "Add the digits up, and say what they come to."}
+        for question in QUESTIONS
+    ]
+    with pytest.warns(UserWarning) as caught:
+        summary = evaluate(tmp_path, rows=rows, grader="auto", methods=[], batch_size=8)
+    for text in ("does not see 'context'", "look like free text", "could read no answer from 8 of the drafts"):
+        assert any(text in str(warning.message) for warning in caught)
+        assert any(text in note for note in summary["notes"])
+    assert summary["methods"][0]["unreadable"] == 8
+
+
+def test_tools_reach_the_template_or_are_refused(tmp_path):
+    model, tokenizer = load("qwen3")
+    tokenizer = copy.deepcopy(tokenizer)
+    tools = [{"name": "sum a 9 b 9"}]
+    tokenizer.chat_template = (
+        "{% set messages = [{'role': 'user', 'content': tools[0].function.name}] if tools else messages %}"
+    ) + tokenizer.chat_template
+    rows = [{"question": "sum a 1 b 1", "tools": each, "answer": 18} for each in (tools, None)]
+    hf_copt.evaluate(model, rows, tmp_path / "a", tokenizer=tokenizer, **OPTIONS)
+    assert [row["attempts"]["always"]["correct"] for row in results(tmp_path / "a")] == [True, False]
+    with pytest.raises(ValueError, match=r"row 1: .* no place for tools"):
+        evaluate(tmp_path / "b", rows=rows)
 
 
 def test_markup_stays_text_in_every_output(tmp_path, capsys):

@@ -1,41 +1,41 @@
 """Decide whether a reply gives the expected answer."""
 
 import re
-import threading
-import unicodedata
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from string import ascii_uppercase
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hf_copt.common.functions import function_name, load_function
 from hf_copt.core.validation import suggestion
 from hf_copt.evaluation.extras import require
+from hf_copt.evaluation.graders.choice import chosen_letter
+from hf_copt.evaluation.graders.mathematics import same_result
+from hf_copt.evaluation.graders.results import has_words
+from hf_copt.evaluation.graders.text import folded, hashed_result, same_text
+from hf_copt.evaluation.graders.tool_calls import calls_tool, same_calls
 
-GRADERS = ("auto", "math", "choice", "exact")
-MATH_SECONDS = 5
+GRADERS = ("auto", "math", "choice", "exact", "judge")
+# Raise it when a built-in grader's verdicts change, so that stored runs are graded again.
+GRADING_REVISION = 2
 
 GradingFunction = Callable[[str, str], Any]
 
-_HASHED_RESULT = re.compile(r"^#### *(\S[^\n]*)\Z", re.MULTILINE)
-_ANSWER_CUE = r"\b(?i:answer)(?:\s+(?i:is)\b[\s:*]*|[ *]*:[\s*]*)"
-# In order of trust. A lone "A" or "I" before a lower-case word is English, not a choice.
-_LETTER = r"(?![AI] (?!is\b|because\b)[a-z])([A-Z]|[a-z](?=[).]|\s*\Z))(?![\w'])"
-_CHOICE_PATTERNS = (
-    r"\\boxed\{(?:\\\w+\{)?\(?([A-Za-z])\b",
-    rf"{_ANSWER_CUE}(?i:option |choice )?[(\[$*]*{_LETTER}",
-    r"\A[(\[*]*([A-Za-z])(?:[)\].:*]+(?:\s|\Z)|\s*\n|\Z)",
-    r"\b(?i:option|choice) \(?([A-Z])\b",
-    r"(?<!\w)\(([A-Z])\)",
-    r"(?:\bis|\n)[\s:*]*([A-Z])(?:[.)*]|\Z)",
-)
+
+@dataclass(frozen=True)
+class Pair:
+    """A reply and what it should say: the data's answer if `is_answer`, or else another reply."""
+
+    reply: str
+    expected: str
+    is_answer: bool
+    choices: tuple[str, ...] = ()
 
 
 class Grader:
-    """A named way to compare replies.
+    """A named way to compare replies. Tool calls are compared by name and arguments, unless a function grades.
 
     Args:
-        grader: `math`, `choice`, `exact`, a function of `(reply, answer)`, or its place as `file.py:name` or
+        grader: `math`, `choice`, `exact`, `judge`, a function of `(reply, answer)`, or its place as `file.py:name` or
             `module:name`.
         answer_regex: Finds the answer in a reply first: the last match, or its first group.
     """
@@ -58,16 +58,41 @@ class Grader:
 
     def correct(self, reply: str, answer: str, choices: Sequence[str] = ()) -> bool:
         """Whether `reply` gives `answer`, which may be a bare result or a worked solution."""
-        if self._function is None:
-            if hashed := _HASHED_RESULT.search(answer):
-                answer = hashed[1]
-            elif _is_prose(answer):
-                return self._compare(self._extract(reply), self._extract(answer) or answer, choices)
-        return self._compare(self._extract(reply), answer, choices, bare=True)
+        return self.verdict(Pair(reply, answer, True, tuple(choices))) is True
 
     def agree(self, reply: str, standard: str, choices: Sequence[str] = ()) -> bool:
         """Whether two replies give the same answer. One that gives none agrees with nothing."""
-        return self._compare(self._extract(reply), self._extract(standard), choices)
+        return self.verdict(Pair(reply, standard, False, tuple(choices))) is True
+
+    def verdict(self, pair: Pair) -> bool | Pair | None:
+        """Whether the two agree, or `None` if no answer can be read from one of them.
+
+        The grader `judge` gives back the texts that it needs a model to compare.
+        """
+        if self._function is None and pair.reply and (calls_tool(pair.reply) or calls_tool(pair.expected)):
+            return same_calls(pair.reply, pair.expected)
+        reply, expected, bare = self._extract(pair.reply), pair.expected, pair.is_answer
+        if not bare:
+            expected = self._extract(expected)
+        elif self._function is None:
+            expected = hashed_result(expected) or (has_words(expected) and self._extract(expected)) or expected
+        if not reply or not expected:
+            return None
+        if self._function is not None:
+            verdict = self._function(reply, expected)
+            if verdict not in (True, False):
+                raise ValueError(f"The grader {self.name} returned {verdict!r}. It must return True or False.")
+            return bool(verdict)
+        if self.name == "judge":
+            return folded(reply) == folded(expected) or replace(pair, reply=reply, expected=expected)
+        if self.name == "math":
+            return same_result(reply, expected, bare)
+        if self.name == "choice":
+            if (wanted := chosen_letter(expected, pair.choices)) is not None:
+                return None if (given := chosen_letter(reply, pair.choices)) is None else given == wanted
+            if not bare:
+                return None
+        return same_text(reply, expected, bare) or same_text(reply, expected, bare=False)
 
     def _extract(self, reply: str) -> str:
         if self._regex is None:
@@ -76,65 +101,3 @@ class Grader:
         for match in self._regex.finditer(reply):
             found = next((group for group in match.groups() if group is not None), match[0])
         return found.strip()
-
-    def _compare(self, reply: str, expected: str, choices: Sequence[str], bare: bool = False) -> bool:
-        if not reply or not expected:
-            return False
-        if self._function is not None:
-            verdict = self._function(reply, expected)
-            if verdict not in (True, False):
-                raise ValueError(f"The grader {self.name} returned {verdict!r}. It must return True or False.")
-            return bool(verdict)
-        if self.name == "choice":
-            letter = _chosen_letter(expected, choices)
-            return letter is not None and letter == _chosen_letter(reply, choices)
-        if _normalise(reply) == _normalise(expected):
-            return True
-        if self.name == "exact":
-            return _normalise(_after_cue(reply)) == _normalise(expected if bare else _after_cue(expected))
-        gold, given = _parse_math(expected, bare), _parse_math(reply, False)
-        return bool(require("math_verify", "Grading").verify(gold, given, timeout_seconds=_math_seconds()))
-
-
-def _normalise(text: str) -> str:
-    words = unicodedata.normalize("NFC", text).casefold().split()
-    return " ".join(words).rstrip(".!").strip("*`\"' ").rstrip(".!") or text
-
-
-def _after_cue(reply: str) -> str:
-    return re.split(_ANSWER_CUE, reply)[-1] or reply
-
-
-def _is_prose(text: str) -> bool:
-    """Whether `text` has words outside LaTeX's braces, as a sentence does and a bare result does not."""
-    outside = re.sub(r"\{[^{}]*\}|\\[a-zA-Z]+", "#", text)
-    return bool(re.search(r"[^\W\d_]{2}[:,]? [^\W\d_]{2}|\b(?i:answer)\b", outside))
-
-
-def _chosen_letter(reply: str, choices: Sequence[str]) -> str | None:
-    letters = ascii_uppercase[: len(choices) or None]
-    for pattern in _CHOICE_PATTERNS:
-        if found := [letter.upper() for letter in re.findall(pattern, reply) if letter.upper() in letters]:
-            return str(found[-1])
-    texts, said = [_normalise(text) for text in choices], _normalise(_after_cue(reply))
-    return letters[texts.index(said)] if texts.count(said) == 1 else None
-
-
-def _math_seconds() -> int | None:
-    # math-verify's deadline is a signal, which only the main thread can receive.
-    return MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
-
-
-@lru_cache(maxsize=64)
-def _parse_math(text: str, bare: bool) -> list[Any]:
-    if (hashed := _HASHED_RESULT.search(text)) and not _is_prose(hashed[1]):
-        text, bare = hashed[1], True
-    # Neither SymPy nor Python reads "007", which is how AIME writes 7.
-    text = re.sub(r"(?<![\w.,\\!])(?<!\{,\})(?<!\d )0+(?=\d+(?![\w:]))", "", text)
-    text = re.sub(r"\A(-?[\d.]+)[eE]\+?(-?\d+)\Z", r"\1\\times10^{\2}", text)
-    text = re.sub(r"\A(-?\d+) (\d+)/(\d+)\Z", r"\1\\frac{\2}{\3}", text)
-    bare = bare and not re.fullmatch(r"\D?[\d.,]+ [^\W\d_]{3,}", text)  # As LaTeX, "18 dollars" is a product.
-    if (bare or not re.search(r"[^\W\d_]{2}|\n", re.sub(r"\\[a-zA-Z]+", "", text))) and "\\boxed" not in text:
-        text = "\\boxed{" + re.sub(r"(?<!\\)\$|\\[()\[\]]", "", text).removesuffix(".") + "}"
-    parsed: list[Any] = require("math_verify", "Grading").parse(text, parsing_timeout=_math_seconds())
-    return parsed

@@ -1,10 +1,10 @@
 """Stream the rows of a data file, a Hub data set or a list, each with the place where it stands."""
 
 import csv
-import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_copt.evaluation.extras import require
+from hf_copt.evaluation.problems.cells import column_key, parse_json
 
 MAX_ROW_CHARACTERS = 4_000_000
 MAX_JSON_BYTES = 256 << 20
@@ -28,11 +29,6 @@ class Record:
     place: str
     value: Any
     separator: str | None = None
-
-
-def column_key(name: object) -> str:
-    """A column's name without regard to letter case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", str(name).casefold())
 
 
 def open_records(
@@ -63,18 +59,7 @@ def open_records(
     }
     if path.suffix.lower() not in readers:
         raise ValueError(f"{path}: cannot read this kind of file. Save it as one of: {', '.join(readers)}.")
-    return partial(readers[path.suffix.lower()], path)
-
-
-def parse_json(text: str, place: str) -> Any:
-    """JSON in which numbers keep their spelling, since `1.10` and `1e3` are answers, not measurements."""
-    try:
-        return json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
-    except RecursionError as error:
-        raise ValueError(f"{place}: the JSON is nested too deeply. Give each row as a flat object.") from error
-    except json.JSONDecodeError as error:
-        line = f", line {error.lineno}" if "\n" in text.rstrip() else ""
-        raise ValueError(f"{place}{line}: invalid JSON ({error.msg}, column {error.colno}). Correct it.") from error
+    return lambda: map(_within_limit, readers[path.suffix.lower()](path))
 
 
 def _numbered(prefix: str, rows: Iterable[Any]) -> Iterator[Record]:
@@ -126,6 +111,17 @@ def _json(path: Path) -> Iterator[Record]:
     return _numbered(f"{path}, row", rows)
 
 
+def _within_limit(record: Record) -> Record:
+    size, pending = 0, [record.value]
+    while pending:
+        value = pending.pop()
+        size += len(value) if isinstance(value, str) else 1
+        pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    if size > MAX_ROW_CHARACTERS:
+        raise ValueError(f"{record.place}: over {MAX_ROW_CHARACTERS:,} characters. Shorten the row.")
+    return record
+
+
 def _parquet(path: Path) -> Iterator[Record]:
     parquet = require("pyarrow.parquet", "Reading Parquet")
     try:
@@ -160,7 +156,7 @@ def _delimited(path: Path, question_keys: Collection[str], other_keys: Collectio
     above, separator = _find_header(path, question_keys, other_keys)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(islice(_lines(path), above, None), delimiter=separator, strict=True, skipinitialspace=True)
-    header: Sequence[str] = ()
+    header: list[str] = []
     while True:
         place = f"{path}, line {above + reader.line_num + 1}"
         try:
@@ -173,11 +169,11 @@ def _delimited(path: Path, question_keys: Collection[str], other_keys: Collectio
             ) from error
         if not header:
             header = cells
-            names = [column_key(name) for name in header]
-            if twice := [key for key in names if names.count(key) > 1 and key in (*question_keys, *other_keys)]:
+            names = Counter(column_key(name) for name in header)
+            if twice := [key for key in (*question_keys, *other_keys) if names[key] > 1]:
                 raise ValueError(f"{place}: two columns are called {twice[0]!r}. Rename one.")
             while not header[-1]:
-                header = header[:-1]
+                header.pop()
         elif any(cells[len(header) :]):
             raise ValueError(
                 f"{place}: {len(cells)} cells under {len(header)} column names. Put quotes around a cell that holds "

@@ -14,28 +14,45 @@ from hf_copt.evaluation.reporting.statistics import Flags, Numbers
 from hf_copt.evaluation.running.attempts import copt_key
 from hf_copt.evaluation.running.settings import Settings, Threshold
 
-_MEASURES = ("correct", "tokens", "seconds", "completed")
+WAITS = ("reply_seconds", "first_token_seconds")
+_FLAGS = ("correct", "completed", "unreadable")
+_MEASURES = (*_FLAGS, "tokens", "seconds", *WAITS)
 _GATES = (FUNCTION, *GATES)
 _NOTHING = dict.fromkeys(_MEASURES, 0)
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """What one method gave for each prompt. `accepted` is where a gate let the draft stand; `None` without a gate."""
+    """What one method gave for each prompt. `accepted` is where a gate let the draft stand; `None` without a gate.
+
+    The `WAITS` are NaN in rows that were stored without them.
+    """
 
     correct: Flags
     tokens: Numbers
     seconds: Numbers
     completed: Flags
+    unreadable: Flags
+    reply_seconds: Numbers
+    first_token_seconds: Numbers
     accepted: Flags | None = None
 
     def plus_cost(self, other: "Outcomes") -> "Outcomes":
-        return replace(self, tokens=self.tokens + other.tokens, seconds=self.seconds + other.seconds)
+        """These replies, if `other` has to be generated before them."""
+        waits = {name: getattr(self, name) + other.reply_seconds for name in WAITS}
+        return replace(self, tokens=self.tokens + other.tokens, seconds=self.seconds + other.seconds, **waits)
+
+    def among(self, rows: Flags) -> "Outcomes":
+        return replace(self, **{name: values[rows] for name, values in vars(self).items() if values is not None})
 
 
 def _choose(accepted: Flags, draft: Outcomes, thinking: Outcomes) -> Outcomes:
     chosen = {name: np.where(accepted, getattr(draft, name), getattr(thinking, name)) for name in _MEASURES}
     return Outcomes(**chosen, accepted=accepted)
+
+
+def _column(values: Numbers, measure: str) -> Any:
+    return values == 1 if measure in _FLAGS else values
 
 
 class Drafts:
@@ -55,10 +72,10 @@ class Drafts:
         for row in rows:
             self.gate: str = row["gate"]
             attempts = {"second draft": _NOTHING, **row["attempts"]}
-            attempts.setdefault("never", attempts["draft"])
+            attempts.setdefault("never", attempts["draft"] | attempts["draft"].get("ungated", {}))
             for key, attempt in attempts.items():
                 for name in _MEASURES:
-                    columns[key, name].append(attempt[name] or 0)
+                    columns[key, name].append(attempt.get(name, math.nan) or 0)
             for gate in _GATES:
                 columns[f"{gate} score"].append(float(row["scores"].get(gate, math.nan)))
                 columns[f"{gate} scored"].append(gate in row["scores"])
@@ -69,12 +86,7 @@ class Drafts:
             columns["thinking_cut"].append(cut)
         values = {name: np.array(column) for name, column in columns.items()}
         self.attempts = {
-            key: Outcomes(
-                values[key, "correct"] == 1,
-                values[key, "tokens"],
-                values[key, "seconds"],
-                values[key, "completed"] == 1,
-            )
+            key: Outcomes(**{name: _column(values[key, name], name) for name in _MEASURES})
             for key in dict.fromkeys(name[0] for name in values if isinstance(name, tuple))
         }
         self.draft, self._first = self.attempts["draft"], self.attempts[copt_key(settings.tau_r[0])]
@@ -96,8 +108,13 @@ class Drafts:
         """Where the threshold decides."""
         return self._scored[gate] & ~self.no_room
 
+    def ranked(self, gate: str) -> Flags:
+        """Where some finite thresholds accept the draft, and others reject it."""
+        finite: Flags = np.isfinite(self.scores[gate])
+        return self.gated(gate) & finite
+
     def accepted(self, gate: str, threshold: float) -> Flags:
-        passed = np.array([accepts(score, threshold) for score in self.scores[gate].tolist()])
+        passed: Flags = np.array([accepts(score, threshold) for score in self.scores[gate].tolist()])
         return self.stands(gate) | (self.gated(gate) & passed)
 
     def suspicion(self, gate: str) -> Numbers:

@@ -53,6 +53,13 @@ def saving(costs: Numbers, baseline: Numbers) -> Estimate:
     return _around(1 - ratio, 1 - ratio, spread / len(costs) / float(baseline.mean()) ** 2, -math.inf, 1.0)
 
 
+def percentiles(values: Numbers) -> dict[str, float] | None:
+    """The median and the 95th percentile, or `None` if any value is unknown."""
+    if np.isnan(values).any():
+        return None
+    return {"median": float(np.median(values)), "p95": float(np.quantile(values, 0.95, method="inverted_cdf"))}
+
+
 def auc(scores: Numbers, positive: Flags) -> Estimate | None:
     """The chance that a positive row scores above a negative one, ties counting half. `None` without both kinds.
 

@@ -7,8 +7,18 @@ from typing import Any
 import numpy as np
 
 from hf_copt.core.validation import stored_threshold
-from hf_copt.evaluation.reporting.outcomes import Drafts, Outcomes, Table
-from hf_copt.evaluation.reporting.statistics import Numbers, auc, paired_difference, proportion, saving
+from hf_copt.evaluation.reporting.groups import Groups
+from hf_copt.evaluation.reporting.notes import notes
+from hf_copt.evaluation.reporting.outcomes import WAITS, Drafts, Outcomes, Table
+from hf_copt.evaluation.reporting.statistics import (
+    Flags,
+    Numbers,
+    auc,
+    paired_difference,
+    percentiles,
+    proportion,
+    saving,
+)
 from hf_copt.evaluation.running.attempts import budget_key
 from hf_copt.evaluation.running.settings import Settings, Threshold
 from hf_copt.evaluation.running.store import RUN_VERSION
@@ -25,8 +35,10 @@ def measure(outcomes: Outcomes, always: Outcomes) -> dict[str, Any]:
         "tokens": float(outcomes.tokens.mean()),
         "token_saving": saving(outcomes.tokens, always.tokens),
         "seconds": float(outcomes.seconds.mean()),
+        **{name: percentiles(getattr(outcomes, name)) for name in WAITS},
         "accepted": None if outcomes.accepted is None else float(outcomes.accepted.mean()),
         "incomplete": int((~outcomes.completed).sum()),
+        "unreadable": int(outcomes.unreadable.sum()),
     }
 
 
@@ -37,26 +49,37 @@ def default_sweep(table: Table, configured: float) -> list[float]:
     )
 
 
-def summarise_drafts(drafts: Drafts, run: Mapping[str, Any]) -> dict[str, Any]:
+def summarise_drafts(drafts: Drafts, run: Mapping[str, Any], groups: Groups) -> dict[str, Any]:
     """The summary of a run in which nothing thought: it compares only the gates."""
     settings = Settings(**run["settings"])
-    found = {"methods": [], "gates": _gates(drafts, settings), "curves": [], "notes": draft_notes(drafts, settings)}
+    found: dict[str, Any] = {
+        "methods": [],
+        "gates": _gates(drafts, settings),
+        "curves": [],
+        "notes": notes(drafts, run),
+    }
+    found["groups"] = [group | {"methods": [], "gates": _gates(drafts, settings, rows)} for group, rows in groups]
     return {**run, "format_version": RUN_VERSION, "gate": drafts.gate, **found}
 
 
-def summarise(table: Table, run: Mapping[str, Any], tau_a: Sequence[float], configured: float) -> dict[str, Any]:
+def summarise(
+    table: Table, run: Mapping[str, Any], tau_a: Sequence[float], configured: float, groups: Groups
+) -> dict[str, Any]:
     """Every method of `run`, which is the contents of run.json, with CopT at each `tau_a`.
 
     Each other gate is set to accept as many drafts as CopT does at `configured`; the log-probability, at every `tau_a`.
     """
     settings = Settings(**run["settings"])
-    methods: list[dict[str, Any]] = []
+    methods: dict[str, tuple[dict[str, Any], Outcomes]] = {}
 
     def add(method: str, label: str, outcomes: Outcomes, **parameters: Any) -> None:
-        if method in (*settings.methods, *_rivals(table, settings)) and all(
-            entry["label"] != label for entry in methods
-        ):
-            methods.append({"method": method, "label": label, **parameters, **measure(outcomes, table.always)})
+        if method in (*settings.methods, *_rivals(table, settings)):
+            methods.setdefault(label, ({"method": method, "label": label, **parameters}, outcomes))
+
+    def figures(rows: Flags) -> dict[str, Any]:
+        always = table.always.among(rows)
+        measured = [entry | measure(outcomes.among(rows), always) for entry, outcomes in methods.values()]
+        return {"methods": measured, "gates": _gates(table, settings, rows)}
 
     add("never", "never think", table.attempts["never"])
     add("always", "always think", table.always)
@@ -80,42 +103,11 @@ def summarise(table: Table, run: Mapping[str, Any], tau_a: Sequence[float], conf
         **run,
         "format_version": RUN_VERSION,
         "gate": table.gate,
-        "methods": methods,
-        "gates": _gates(table, settings),
+        **figures(np.ones(settings.prompts, bool)),
+        "groups": [group | figures(rows) for group, rows in groups],
         "curves": _curves(table, settings),
-        "notes": notes(table, settings),
+        "notes": notes(table, run),
     }
-
-
-def notes(table: Table, settings: Settings) -> list[str]:
-    """What a reader must know before trusting the figures."""
-    found = []
-    if settings.standard == "thinking":
-        found.append("There are no answers, so accuracy is agreement with the answer of always thinking.")
-    if settings.standard == "thinking" and settings.grader == "math":
-        found.append("Replies agree if their final numbers or formulas do. For other tasks, choose a --grader.")
-    if not table.draft.correct.any() or not table.always.correct.any():
-        found.append(
-            f"No {'draft' if table.always.correct.any() else 'answer after thinking'} was graded correct. Read some "
-            "replies: the task may need another --grader, or --answer-regex."
-        )
-    found += draft_notes(table, settings)
-    endings = int((~table.always.completed | table.thinking_cut).sum())
-    if endings:
-        found.append(f"The budget cut short {endings} of the replies of always thinking. Raise --max-new-tokens.")
-    return found
-
-
-def draft_notes(drafts: Drafts, settings: Settings) -> list[str]:
-    gated, stands = drafts.gated(drafts.gate), drafts.stands(drafts.gate)
-    counted = {
-        "stood at every tau_a for want of room to think. Raise --max-new-tokens.": drafts.no_room,
-        "had one token, hence no score, and stood at every tau_a.": stands & ~drafts.no_room,
-        "never ended, or were blank, and were rejected at every tau_a.": ~gated & ~stands,
-        "had a score that is not a number, and were rejected. The model may overflow in this dtype.": gated
-        & np.isnan(drafts.scores[drafts.gate]),
-    }
-    return [f"{rows.sum()} of the drafts {what}" for what, rows in counted.items() if rows.any()]
 
 
 def _title(table: Table) -> str:
@@ -139,21 +131,22 @@ def _quantiles(scores: Numbers, levels: Sequence[float]) -> list[float]:
 
 def _matching(table: Table, gate: str, tau_a: float) -> float:
     """The threshold at which `gate` accepts as many drafts as the gate in force does at `tau_a`."""
-    scores = np.sort(table.suspicion(gate)[table.gated(gate)])
-    passed = min(len(scores), int(table.accepted(table.gate, tau_a).sum() - table.stands(gate).sum()))
+    scores = np.sort(table.scores[gate][table.ranked(gate)])
+    passed = min(len(scores), int(table.accepted(table.gate, tau_a).sum() - table.accepted(gate, -math.inf).sum()))
     return float(scores[passed - 1]) if passed > 0 else -math.inf
 
 
-def _gates(drafts: Drafts, settings: Settings) -> dict[str, Any]:
+def _gates(drafts: Drafts, settings: Settings, rows: Flags | bool = True) -> dict[str, Any]:
     """Each gate's AUC for a wrong draft, over the drafts that ended. `copt` is the gate in force."""
     suspicion = {"copt": drafts.suspicion(drafts.gate)}
     suspicion |= {gate: drafts.suspicion(gate) for gate in _rivals(drafts, settings)}
     if "agreement" in settings.methods:
         suspicion["agreement"] = (~drafts.drafts_agree).astype(np.float64)
-    judged, wrong = drafts.draft.completed, ~drafts.draft.correct
+    judged, wrong = drafts.draft.completed & rows, ~drafts.draft.correct
     return {
         "drafts": int(judged.sum()),
         "wrong": int((wrong & judged).sum()),
+        "unreadable": int((drafts.draft.unreadable & judged).sum()),
         "auc": {gate: auc(scores[judged], wrong[judged]) for gate, scores in suspicion.items()},
     }
 

@@ -1,4 +1,4 @@
-"""Generate and grade, for one batch, the few replies from which every method's result can be put together."""
+"""Generate, for one batch, the few replies from which every method's result can be put together."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,10 +11,9 @@ from hf_copt.core.config import SELF_CHECK_OPTIONS, CoptConfig
 from hf_copt.core.gates import GATES
 from hf_copt.core.rows.setup import can_self_check
 from hf_copt.core.trace import CoptTrace
-from hf_copt.evaluation.graders.grader import Grader
-from hf_copt.evaluation.problems.table import Problem
+from hf_copt.evaluation.problems import Problem
 from hf_copt.evaluation.running.settings import Settings, Threshold
-from hf_copt.evaluation.running.timing import RowClock
+from hf_copt.evaluation.running.timing import RowClock, Times
 from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, Speaker
 
 # A draft of one token that is rejected and removed leaves stock thinking from the open marker.
@@ -36,11 +35,10 @@ def budget_key(budget: int) -> str:
 
 @dataclass(frozen=True)
 class Reply:
-    """One generated row, with its share of the batch's time."""
+    """One generated row."""
 
     trace: CoptTrace
-    draft_seconds: float
-    seconds: float
+    times: Times
     tokens: int
 
     @property
@@ -64,16 +62,15 @@ class Batch:
         self,
         problems: Sequence[Problem],
         speaker: Speaker,
-        grader: Grader | None,
         settings: Settings,
         config: CoptConfig,
     ) -> None:
-        self._problems, self._speaker, self._grader, self._settings = problems, speaker, grader, settings
+        self._problems, self._speaker, self._settings = problems, speaker, settings
         self._sampled = bool(settings.generation.get("do_sample", speaker.model.generation_config.do_sample))
         self._config = config
 
     def results(self) -> list[dict[str, Any]]:
-        """One row of results.jsonl for each problem."""
+        """One row of results.jsonl for each problem, not yet graded."""
         settings, config = self._settings, self._config
         # Thinking that never sees the draft is that of always thinking, so it is done once.
         shared = settings.drafts_only or config.show_draft == "never"
@@ -116,7 +113,8 @@ class Batch:
     ) -> dict[int, Reply]:
         if not (rows := range(len(self._problems)) if rows is None else rows):
             return {}
-        inputs = self._speaker.inputs([self._problems[row].messages for row in rows])
+        problems = [self._problems[row] for row in rows]
+        inputs = self._speaker.inputs([problem.messages for problem in problems], [each.tools for each in problems])
         merged = self._settings.generation | self._config.to_dict() | {"calibrated_for": None, **options}
         given = {name: value for name, value in merged.items() if value is not None}
         torch.manual_seed(hash((self._settings.seed, self._problems[0].index, draw)) % 2**32)
@@ -128,8 +126,8 @@ class Batch:
                 "--template-arg thinking=true."
             )
         return {
-            row: Reply(trace, *seconds, trace.total_tokens)
-            for row, trace, seconds in zip(rows, traces, clock.seconds(), strict=True)
+            row: Reply(trace, times, trace.total_tokens)
+            for row, trace, times in zip(rows, traces, clock.times(), strict=True)
         }
 
     def _think(self, options: Mapping[str, Any], rows: Sequence[int] | None = None) -> dict[int, Reply]:
@@ -149,41 +147,29 @@ class Batch:
         return self._generate({**UNSCORED, **NEVER_THINK, **cut, **sampling}, rows, draw=1)
 
     def _result(self, problem: Problem, replies: Mapping[str, Reply]) -> dict[str, Any]:
-        grader, standard = self._grader, replies["always"].trace.answer if "always" in replies else ""
-        grades = {} if problem.answer is not None else {standard: True}
-
-        def attempt(text: str, tokens: int, seconds: float, completed: bool) -> dict[str, Any]:
-            if grader is not None and text not in grades:
-                grades[text] = (
-                    grader.agree(text, standard, problem.choices)
-                    if problem.answer is None
-                    else grader.correct(text, problem.answer, problem.choices)
-                )
-            correct = None if grader is None else grades[text]
-            return {"text": text, "correct": correct, "tokens": tokens, "seconds": seconds, "completed": completed}
-
         attempts = {
-            key: attempt(reply.trace.answer, reply.tokens, reply.seconds, reply.trace.completed)
+            key: _attempt(reply.trace.answer, reply.tokens, reply.trace.completed)
+            | reply.times.of_reply(unheld=key in ("never", "second draft"))
             | {"trace": reply.trace.to_dict()}
             for key, reply in replies.items()
         }
-        first, second = replies[copt_key(self._settings.tau_r[0])], replies.get("second draft")
+        first = replies[copt_key(self._settings.tau_r[0])]
         trace, stored = first.trace, first.trace.to_dict()
-        draft = attempt(trace.draft, trace.draft_steps, first.draft_seconds, first.draft_finished)
-        agrees = None
-        if grader is not None and "agreement" in self._settings.methods:
-            agrees = bool(
-                second and second.trace.completed and grader.agree(second.trace.answer, trace.draft, problem.choices)
-            )
+        draft = _attempt(trace.draft, trace.draft_steps, first.draft_finished) | first.times.of_draft()
         return {
             "index": problem.index,
             "messages": problem.messages,
+            **({"tools": problem.tools} if problem.tools else {}),
             "answer": problem.answer,
             **{name: stored[name] for name in ("gate", "scores", "kappa_a", "draft_logprob", "verdict")},
             "always_accepted": trace.accepted,
-            "drafts_agree": agrees,
+            "drafts_agree": None,
             "attempts": {"draft": draft, **attempts},
         }
+
+
+def _attempt(text: str, tokens: int, completed: bool) -> dict[str, Any]:
+    return {"text": text, "correct": None, "tokens": tokens, "completed": completed}
 
 
 def _then(draft: Reply, thought: Reply) -> Reply:
@@ -198,4 +184,4 @@ def _then(draft: Reply, thought: Reply) -> Reply:
         total_tokens=len(raw_ids),
         **{name: getattr(thought.trace, name) for name in later},
     )
-    return Reply(trace, draft.draft_seconds, draft.draft_seconds + thought.seconds, len(raw_ids))
+    return Reply(trace, draft.times.then(thought.times), len(raw_ids))

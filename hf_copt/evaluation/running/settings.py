@@ -1,18 +1,13 @@
-"""Everything that decides a run's results. Two runs may share a folder only if their settings are equal."""
+"""Everything that decides a run's results. Two runs may share a folder only if they generate alike."""
 
-import hashlib
 import json
-import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from hf_copt.core.validation import one_of, threshold, whole_number
-from hf_copt.prompting import ModelSource
 
 METHODS = ("never", "always", "budget", "copt", "agreement", "logprob")
-WEIGHT_SAMPLE_BYTES = 1 << 20
 
 # Strict JSON has no infinities, so they are stored as "inf" and "-inf".
 Threshold = float | str
@@ -63,7 +58,7 @@ class Settings:
             raise ValueError("A run has one reply a prompt. Leave out `num_return_sequences`, and vary `seed`.")
 
     def differences(self, stored: "Settings") -> list[str]:
-        """One phrase for each setting in which `stored` differs."""
+        """One phrase for each setting with which `stored` would generate other replies."""
         theirs, ours = (json.loads(json.dumps(vars(settings))) for settings in (stored, self))
         for settings in (theirs, ours):
             settings["copt"].setdefault("gate", "kappa")  # a preset names it, but did not in format 1
@@ -71,7 +66,7 @@ class Settings:
         return [
             hashed.get(name, f"{name} was {theirs[name]!r} and is now {ours[name]!r}")
             for name in asdict(self)
-            if theirs[name] != ours[name]
+            if theirs[name] != ours[name] and name not in ("grader", "answer_regex")
         ]
 
 
@@ -92,19 +87,3 @@ def chosen_methods(methods: Iterable[str]) -> list[str]:
     for method in chosen:
         one_of("methods", method, METHODS)
     return [method for method in METHODS if method in (*chosen, "always", "copt")]
-
-
-def identify_model(model: ModelSource, dtype: str) -> Mapping[str, Any]:
-    """The settings `model`, `weights` and `dtype`, found without loading anything."""
-    if isinstance(model, str | os.PathLike):
-        name = os.fspath(model)
-    else:
-        name, dtype = model.name_or_path or type(model).__name__, str(model.dtype).removeprefix("torch.")
-    if not (folder := Path(name)).is_dir():
-        return {"model": name, "weights": None, "dtype": dtype}
-    digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")]):
-        with path.open("rb") as file:
-            file.seek(max(0, (path.stat().st_size - WEIGHT_SAMPLE_BYTES) // 2))
-            digest.update(file.read(WEIGHT_SAMPLE_BYTES))
-    return {"model": folder.resolve().name, "weights": digest.hexdigest()[:16], "dtype": dtype}

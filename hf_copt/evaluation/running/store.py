@@ -7,7 +7,7 @@ are there, the parts are merged into results.jsonl in the data's order.
 import json
 import os
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
@@ -17,12 +17,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hf_copt import __version__
-from hf_copt.common.writing import replacing
+from hf_copt.common.writing import append, replacing
 from hf_copt.evaluation.running.settings import Settings
 
 RUN_VERSION = 2
 RUN_FILE, RESULTS_FILE, SUMMARY_FILE = "run.json", "results.jsonl", "summary.json"
-REPORT_FILE, PLOT_FILE = "report.html", "plot.svg"
+REPORT_FILE, PLOT_FILE, VERDICTS_FILE = "report.html", "plot.svg", "verdicts.jsonl"
 PACKAGES = ("transformers", "torch", "accelerate", "math-verify")
 
 
@@ -97,18 +97,22 @@ class RunFolder:
             outputs = (self.path / name for name in (SUMMARY_FILE, REPORT_FILE, PLOT_FILE))
             if taken := next((path for path in (*self._result_files(), *outputs) if path.exists()), None):
                 raise ValueError(f"{self.path} holds a {taken.name} but no {RUN_FILE}. Use another folder.")
-        elif (differences := settings.differences(self.settings())) and self.has_results():
-            raise ValueError(
-                f"{self.path} holds a run with other settings: {'; '.join(differences)}. Use another folder, or the "
-                f"settings in its {RUN_FILE}."
-            )
+        elif self.has_results():
+            self.refuse(settings.differences(self.settings()))
         if not self.has_results():
             run = {"source": source, "settings": asdict(settings), "versions": versions()}
             write_json(self.path / RUN_FILE, {"format_version": RUN_VERSION, **run})
 
+    def refuse(self, differences: Sequence[str]) -> None:
+        if differences:
+            raise ValueError(
+                f"{self.path} holds a run with other settings: {'; '.join(differences)}. Use another folder, or the "
+                f"model and the settings in its {RUN_FILE}."
+            )
+
     def note(self, **facts: Any) -> None:
-        """Add to run.json what is known only once the model is loaded. Rows of this format follow."""
-        write_json(self.path / RUN_FILE, self.description() | facts | {"format_version": RUN_VERSION})
+        """Add to run.json what is known only once the model is loaded, or the replies are graded."""
+        write_json(self.path / RUN_FILE, self.description() | facts)
 
     def finished(self) -> dict[int, tuple[Path, int]]:
         """The file and offset of each stored row, by its index."""
@@ -124,14 +128,26 @@ class RunFolder:
 
     def append(self, part: int, rows: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps({"format_version": RUN_VERSION, **row}, allow_nan=False) + "\n" for row in rows)
-        with (self.path / f"results.part{part}.jsonl").open("ab") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
+        append(self.path / f"results.part{part}.jsonl", text)
+
+    def rewrite(self, change: Callable[[Iterator[dict[str, Any]]], Iterable[Mapping[str, Any]]]) -> None:
+        """Replace the rows of a merged run with what `change` makes of them. Each keeps its format."""
+        with replacing(self.path / RESULTS_FILE) as file:
+            for row in change(row for _, row in _whole_lines(self.path / RESULTS_FILE)):
+                file.write(json.dumps(row, allow_nan=False).encode() + b"\n")
+
+    def verdicts(self) -> dict[str, bool]:
+        """What a judge has said so far, by the hash of the judge and its prompt."""
+        paths = self.path.glob(VERDICTS_FILE)
+        return {row["key"]: row["same"] for path in paths for _, row in _whole_lines(path)}
+
+    def add_verdicts(self, verdicts: Mapping[str, bool]) -> None:
+        rows = ({"format_version": RUN_VERSION, "key": key, "same": same} for key, same in verdicts.items())
+        append(self.path / VERDICTS_FILE, "".join(json.dumps(row) + "\n" for row in rows))
 
     def mend(self) -> None:
         """Cut off any line that a kill left unfinished, so that the next is not joined to it."""
-        for path in self._parts():
+        for path in (*self._parts(), *self.path.glob(VERDICTS_FILE)):
             with path.open("r+b") as file:
                 file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
 

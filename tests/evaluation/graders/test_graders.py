@@ -1,8 +1,10 @@
+import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hf_copt.evaluation.graders.grader import Grader
+from hf_copt.evaluation.graders.grader import Grader, Pair
 
 CASES = {
     "math": [
@@ -26,6 +28,50 @@ CASES = {
         ("Yes.", "yes", True),
         ("no", "on", False),
         ("", "0", False),
+        ("1.6e-19", "3.2e-19", False),
+        (r"\boxed{1.6 \times 10^{-19}}", "16e-20", True),
+        ("It is 1.6 \u00d7 10⁻¹⁹ C.", "1.6e-19", True),
+        (r"\boxed{\frac{1}{10^{20}}}", r"\frac{2}{10^{20}}", False),
+        ("(0.0000002, 1)", "(0.0000001, 1)", False),
+        ("0.333333", "1/3", True),
+        ("20-25", "10-15", False),
+        ("2023-01-04", "2024-01-05", False),
+        ("We leave at 3:45.", "3:45", True),
+        ("The answer is 5 million.", "5", False),
+        (r"\boxed{2.5 \text{ million}}", "2,500,000", True),
+        ("The answer is 2π.", "2", False),
+        ("The answer is 2π.", r"2\pi", True),
+        ("The side is √2 long.", r"\sqrt{2}", True),
+        ("The answer is 10².", "100", True),
+        ("The answer is \u22125.", "-5", True),
+        ("The balance is -$5 now.", "-5", True),
+        ("It takes 2½ hours.", "2.5", True),
+        (r"**Total:** \$4{,}250", "4250", True),
+        (r"\boxed{4\,250}", "4,250", True),
+        ("Es kostet 4\u202f250 €.", "4250", True),
+        ("Das ergibt 2,5 Liter.", "2.5", True),
+        ("所以一共有18个。", "18", True),
+        ("الجواب هو ١٨", "18", True),
+        ("The point is (3, 4).", "(3,4)", True),
+        ("The answer is (1,250).", "1250", False),
+        ("The answer is 18 (9 eggs at 2 each).", "18", True),
+        ("She has **18** eggs after 3 days.", "18", True),
+        ("So 9 + 6 = 15 of the 24 litres are water.", "15", True),
+        ("It costs $5 and then $7.", "7", True),
+        ("The answer is 3 and 4.", "3", False),
+        (r"So $x = \boxed{1}$ or $\boxed{2}$.", "2", False),
+        (r"$\boxed{1}$ and $\boxed{2}$", "2, 1", True),
+        ('{"answer": 42}', "42", True),
+        ("<answer>42</answer> That took 3 steps.", "42", True),
+        ("The answer is yes.", "yes", True),
+        ("90°", "90", True),
+        ("5", "€5", True),
+        ("60", "60 km/h", True),
+        ("It's 25 percent.", "25%", True),
+        ("There are 12 eggs. I hope this answer is helpful!", "12", True),
+        ("The answer is 1.2 billion dollars.", "1200000000", True),
+        (r"\boxed{18 dollars}", "18", True),
+        ("The answer is not 5.", "5", False),
     ],
     "choice": [
         ("B", "B", True),
@@ -39,6 +85,23 @@ CASES = {
         ("I think option B fits.", "B", True),
         (r"\boxed{\text{D}}", "D", True),
         ("The answer is Berlin.", "B", False),
+        ("The correct option is B. Option A is wrong.", "B", True),
+        ("The correct choice is **B**.\n\n- Option A is in France.\n- Option C is in Italy.", "B", True),
+        ("B is the correct answer.", "B", True),
+        ("I choose B.", "B", True),
+        ("B - London", "B", True),
+        ("A) too small\nB) too large\nC) fits\nAnswer: C", "C", True),
+        ("Its stiffness is \\boxed{E = 200 GPa}.\nAnswer: C", "C", True),
+        *((f"Answer: {letter}", "C", True) for letter in (r"\(C\)", r"$\text{C}$", r"\textbf{C}", "`C`", "_C_")),
+        ('{"answer": "C"}', "C", True),
+        ("<answer>C</answer>", "(C)", True),
+        ("答案\uff1aC", "C", True),
+        ("铁是金属\uff0c所以选C。", "C", True),
+        ("正解は\uff23です。", "C", True),
+        ("A resposta é C.", "C", True),
+        ("C'est la réponse A parce que le fer conduit.", "A", True),
+        ("Правильный ответ — C.", "C", True),
+        ("It is not A.", "A", False),
     ],
     "exact": [
         ("  **Paris**. ", "paris", True),
@@ -46,6 +109,9 @@ CASES = {
         ("Zoe\u0308", "Zoë", True),
         ("Not Paris", "Paris", False),
         ("7", "007", False),
+        (r"So it is \boxed{\text{Paris}}.", "Paris", True),
+        ('{"answer": "Paris"}', "Paris", True),
+        ("C#", "C", False),
     ],
 }
 
@@ -57,6 +123,29 @@ def test_grades(kind, reply, answer, right):
 
 def test_a_choice_may_be_given_by_its_text():
     assert Grader("choice").correct("The answer is Paris.", "B", ["Rome", "Paris"])
+    assert Grader("choice").correct("It must be Paris, I think.", "B", ["Rome", "Paris"])
+    assert Grader("choice").correct("Oranges have Vitamin C in them.", "A", ["Vitamin C", "Iron", "Zinc"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "answer"),
+    [
+        ("math", "I cannot work that out.", "7"),
+        ("math", r"\boxed{9^{9^{9^9}}}", "7"),
+        ("math", r"\boxed{3 +* \frac}", "7"),
+        ("choice", "A good guess is hard to make.", "A"),
+        ("choice", "The answer is A or B.", "A"),
+        ("choice", "A) too small\nB) too large", "A"),
+        ("exact", "The capital of France has long been Paris.", "Paris"),
+        ("exact", "You can return it within a month.", "Returns are accepted for thirty days after delivery."),
+    ],
+)
+def test_a_reply_with_no_answer_to_read_is_neither_right_nor_wrong(kind, reply, answer):
+    assert Grader(kind).verdict(Pair(reply, answer, True)) is None
+
+
+def test_an_odd_answer_among_letters_is_compared_as_text():
+    assert Grader("choice").correct("Answer: none of these", "None of these")
 
 
 def test_replies_agree_by_their_results():
@@ -83,6 +172,34 @@ def test_a_function_from_a_file_is_named_by_its_code(tmp_path):
     path.write_text("def same(reply, answer): return reply[1] == answer[1]")
     assert Grader(f"{path}:same").name != first.name
     assert Grader("operator:eq").correct("a", "a")
+
+
+def test_a_functions_name_follows_its_helpers_and_values(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    names = []
+    for helper, words in (("1", "a"), ("1", "a"), ("22", "a"), ("22", "b")):
+        (tmp_path / "own_helpers.py").write_text(f"def limit(): return {helper}")
+        (path := tmp_path / "grade.py").write_text(
+            f"import own_helpers\nWORDS = {{{words!r}}}\n"
+            "def same(reply, answer): return any(len(w) > own_helpers.limit() for w in reply if w in WORDS)"
+        )
+        names.append(Grader(f"{path}:same").name)
+        del sys.modules["own_helpers"]
+    assert names[0] == names[1]
+    assert len(set(names)) == 3
+
+
+def test_a_functions_name_follows_its_closure():
+    def always(verdict):
+        return Grader(lambda reply, answer: verdict).name
+
+    assert always(True) == always(True) != always(False)
+
+
+def test_mathematics_is_graded_without_signals_as_on_windows(monkeypatch):
+    monkeypatch.delattr(signal, "SIGALRM", raising=False)
+    assert Grader("math").correct(r"So it is \boxed{\frac{84}{2}}.", "42")
 
 
 def test_bad_graders_are_refused():

@@ -6,8 +6,7 @@ import tracemalloc
 
 import pytest
 
-from hf_copt.evaluation.problems import records
-from hf_copt.evaluation.problems.table import DataOptions, Problems
+from hf_copt.evaluation.problems import DataOptions, Problems, records
 
 ROWS = [("Zoë's code, please?", "007"), ('Half of "one"; what?', "1/2"), ("=1+1\n<script>", "2")]
 CSV = 'question,answer\n"Zoë\'s code, please?",007\n"Half of ""one""; what?",1/2\n"=1+1\n<script>",2\n'
@@ -82,6 +81,8 @@ BAD = [
     ("a.jsonl", "[" * 100_000, "line 1: the JSON is nested too deeply"),
     ("a.jsonl", "x" * (records.MAX_ROW_CHARACTERS + 1), "line 1: over 4,000,000 characters"),
     ("a.json", '[\n{"question": "q"},\n]', "line [23]: invalid JSON"),
+    ("a.json", json.dumps(["x" * (records.MAX_ROW_CHARACTERS + 1)]), "row 1: over 4,000,000 characters"),
+    ("a.jsonl", '{"question": "q", "tools": [1]}\n', "line 1: column 'tools' must hold"),
     ("a.parquet", "question", "not a readable Parquet file"),
     ("a.xlsx", "PK", "Save it as one of"),
 ]
@@ -128,6 +129,8 @@ def test_system_and_instruction_join_the_chat(tmp_path):
         ({"choices": ["3", "4"], "answer": 2}, "from-1"),
         ({"options": '["3", "4"]', "answer": "4"}, "text"),
         ({"choices": {"text": ["3", "4"], "label": ["1", "2"]}, "answerKey": "2"}, None),
+        ({"options": ["A)3", "B)4"], "answer": "B)4"}, None),
+        ({"options": ["(a) 3", "(b) 4"], "answer": "b"}, None),
         ({"A": 3, "B": 4, "C": "", "Answer": "B"}, None),
     ],
 )
@@ -135,6 +138,56 @@ def test_choices_in_their_usual_layouts(row, numbers):
     problems = Problems([{"question": "2 + 2?", **row}], DataOptions(choice_numbers=numbers))
     assert pairs(problems) == [("2 + 2?\n\nA. 3\nB. 4\n\nAnswer with the letter of the correct choice.", "B")]
     assert problems.kind == "choice"
+
+
+def test_choices_that_the_question_lists_are_not_listed_again():
+    row = {"question": "2 + 2? (A) 3 (B) 4", "choices": ["3", "4"], "answer": "B"}
+    assert pairs(Problems([row], DataOptions(instruction="Pick."))) == [("2 + 2? (A) 3 (B) 4\n\nPick.", "B")]
+
+
+@pytest.mark.parametrize(
+    ("answers", "kind", "prose"),
+    [
+        (["A", "B", "A or C"], "choice", False),
+        (["(B)", "(K)"], "choice", False),
+        (["3", "4", "none"], "math", False),
+        (["Paris", "Rome", "1066"], "exact", False),
+        (["We refund you within 5 days of getting the parcel back."] * 2, "exact", True),
+        ([None, None], "exact", True),
+    ],
+)
+def test_the_grader_suits_most_rows(answers, kind, prose):
+    problems = Problems([{"question": "Where is order 1234?", "answer": each} for each in answers], DataOptions())
+    assert (problems.kind, problems.is_prose) == (kind, prose)
+
+
+def test_a_template_joins_columns_and_the_others_are_kept_or_pointed_out(tmp_path):
+    content = (
+        "ID,Body,Question,Lage,Answer\n7,Two of 9 go.,How many stay?,Auf dem Regal im Keller stehen neun Gläser,7\n"
+    )
+    assert read(tmp_path, "a.csv", content).overlooked == ["Body", "Lage"]
+    problems = read(tmp_path, "a.csv", content, template=r"{body} {Question} Use \boxed{} or {{x}}.")
+    assert pairs(problems) == [(r"Two of 9 go. How many stay? Use \boxed{} or {x}.", "7")]
+    assert (problems.overlooked, next(iter(problems)).columns["ID"]) == (["Lage"], "7")
+    with pytest.raises(ValueError, match=r"line 2: .*'Bdy' for --template. Choose from: ID, Body"):
+        read(tmp_path, "a.csv", content, template="{Bdy} {Question}")
+
+
+def test_a_chat_with_tools_keeps_its_numbers_and_answers_with_a_call(tmp_path):
+    def call(number):
+        function = {"name": "find", "arguments": json.dumps({"id": number})}
+        return {"role": "assistant", "content": None, "tool_calls": [{"id": "c", "function": function}]}
+
+    schema = {"name": "find", "parameters": {"type": "object", "maxProperties": 1}}
+    result = {"role": "tool", "tool_call_id": "c", "content": {"moved_to": 2}}
+    asked = {"role": "user", "content": [{"type": "text", "text": "Where?"}]}
+    row = {"messages": [asked, call(1), result, call(2)], "tools": [schema]}
+    (problem,) = read(tmp_path, "a.jsonl", json.dumps(row), instruction="Be brief.")
+    assert problem.tools == [{"type": "function", "function": schema}]
+    assert problem.messages[0]["content"] == "Where?\n\nBe brief."
+    assert problem.messages[1]["tool_calls"][0]["function"]["arguments"] == {"id": 1}
+    assert problem.messages[2] == result | {"content": '{"moved_to": 2}'}
+    assert problem.answer == '<tool_call>{"name": "find", "arguments": {"id": 2}}</tool_call>'
 
 
 def test_parquet_and_a_data_set_folder(tmp_path, monkeypatch):

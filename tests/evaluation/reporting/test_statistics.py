@@ -3,9 +3,11 @@ import math
 import numpy as np
 import pytest
 
+from hf_copt import TokenEvent, VerdictEvent
 from hf_copt.evaluation.reporting import statistics
 from hf_copt.evaluation.risk import cheapest_threshold
-from hf_copt.evaluation.running.timing import shares
+from hf_copt.evaluation.running import timing
+from hf_copt.evaluation.running.timing import RowClock, shares
 
 
 def test_wilson_interval_of_a_textbook_case():
@@ -67,3 +69,19 @@ def test_the_threshold_is_the_cheapest_certified_one():
 
 def test_rows_share_each_instant_of_a_batch():
     assert shares([1, 4, 2], ends=[1, 4, 2]) == pytest.approx([1 / 3, 1 / 3 + 1 / 2 + 2, 1 / 3 + 1 / 2])
+
+
+def test_a_reply_is_first_seen_at_its_verdict_or_after_its_thinking(monkeypatch):
+    monkeypatch.setattr(timing, "clock", iter(range(100)).__next__)
+    clock = RowClock(1)
+    for phase, marker in (("draft", True), ("draft", False), ("draft", False)):
+        clock(TokenEvent(0, phase, 0, marker, True))
+    clock(VerdictEvent(0, False, "score", 1.0))
+    for phase, marker in (("thinking", False), ("answer", True), ("answer", False), ("answer", False)):
+        clock(TokenEvent(0, phase, 0, marker, True))
+    (times,) = clock.times()
+    ungated = {"reply_seconds": 3, "first_token_seconds": 2}
+    assert times.of_draft() == {"seconds": 4, "reply_seconds": 4, "first_token_seconds": 4, "ungated": ungated}
+    assert times.of_reply(unheld=False) == {"seconds": 8, "reply_seconds": 8, "first_token_seconds": 7}
+    assert times.then(times).of_reply(unheld=False) == {"seconds": 12, "reply_seconds": 12, "first_token_seconds": 11}
+    assert statistics.percentiles(np.arange(1.0, 101)) == {"median": 50.5, "p95": 95}

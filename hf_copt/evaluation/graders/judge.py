@@ -1,0 +1,68 @@
+"""Ask a model whether two replies give the same answer."""
+
+import math
+from collections.abc import Sequence
+
+from hf_copt.core.formats.turns import SELF_CHECK_ANSWERS
+from hf_copt.evaluation.graders.grader import Pair
+from hf_copt.prompting import Speaker
+
+# The task comes first, so that a batch reads it once.
+PROMPT = """Do the two replies give the same final answer to the question? Ignore wording and working.
+
+Question: {question}
+
+Reply 1: {expected}
+
+Reply 2: {reply}
+
+Same final answer? Reply Yes or No."""
+MAX_TEXT_CHARACTERS = 4000
+# The draft is one token, at which the row ends. Nothing is thought, and nothing is scored.
+_ONE_TOKEN = {
+    "gate": "logprob",
+    "tau_a": -math.inf,
+    "show_draft": "never",
+    "draft_max_new_tokens": 1,
+    "_draft_only": True,
+    "ensure_answer": False,
+    "max_new_tokens": 64,
+    "do_sample": False,
+    "repetition_penalty": 1.0,
+}
+
+
+def _clipped(text: str) -> str:
+    half = MAX_TEXT_CHARACTERS // 2
+    return text if len(text) <= MAX_TEXT_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+
+
+def judge_prompt(question: str, pair: Pair) -> str:
+    return PROMPT.format(question=_clipped(question), expected=_clipped(pair.expected), reply=_clipped(pair.reply))
+
+
+# A judge that gets these wrong cannot be trusted with any.
+CONTROLS = {
+    judge_prompt("What is the capital of France?", Pair(f"It is {city}.", "Paris", True)): city == "Paris"
+    for city in ("Paris", "Rome")
+}
+
+
+class Judge:
+    """A model that picks Yes or No as the first token of its answer, greedily and with thinking skipped."""
+
+    def __init__(self, speaker: Speaker) -> None:
+        self._speaker = speaker
+        yes, no = (speaker.vocabulary.encode(word) for word in SELF_CHECK_ANSWERS)
+        if not yes or not no or yes[0] == no[0]:
+            raise ValueError("The judge's tokens cannot spell Yes and No. Name another model with --judge-model.")
+        self._allowed = [yes[0], no[0]]
+
+    def same(self, prompts: Sequence[str]) -> list[bool]:
+        """The verdict on each of a batch of `judge_prompt`s."""
+        inputs = self._speaker.inputs([[{"role": "user", "content": prompt}] for prompt in prompts])
+        traces = self._speaker.traces(inputs, prefix_allowed_tokens_fn=lambda *_: self._allowed, **_ONE_TOKEN)
+        picked = [next((token for token in reversed(t.raw_ids) if token in self._allowed), None) for t in traces]
+        if None in picked:
+            raise ValueError("the judge gave no verdict, as its positions ran out. Name another with --judge-model.")
+        return [token == self._allowed[0] for token in picked]

@@ -1,0 +1,105 @@
+"""Find a row's columns, and read its cells."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from hf_copt.core.validation import suggestion
+
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+class Number(str):
+    """A JSON number in its own spelling, since `1.10` and `1e3` are answers, not measurements."""
+
+
+def parse_json(text: str, place: str) -> Any:
+    """JSON, with a `Number` for each number."""
+    try:
+        return json.loads(text, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+    except RecursionError as error:
+        raise ValueError(f"{place}: the JSON is nested too deeply. Give each row as a flat object.") from error
+    except json.JSONDecodeError as error:
+        line = f", line {error.lineno}" if "\n" in text.rstrip() else ""
+        raise ValueError(f"{place}{line}: invalid JSON ({error.msg}, column {error.colno}). Correct it.") from error
+
+
+def as_json(value: Any) -> Any:
+    """`value` in strict JSON types, with numbers as numbers."""
+    if isinstance(value, Number):
+        value = json.loads(value)
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return f"<{len(value)} bytes>"
+    return value if isinstance(value, str | int | None) else str(value)
+
+
+@lru_cache(maxsize=1 << 12)
+def column_key(name: object) -> str:
+    """A column's name without regard to letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", str(name).casefold())
+
+
+def find_column(row: Mapping[str, Any], flag: str, named: str | None, *tiers: tuple[str, ...]) -> str | None:
+    """The column that the user `named` with `flag`, or else the only one in the first tier of keys that has any."""
+    if named is not None and named in row:
+        return named
+    for keys in tiers if named is None else [(column_key(named),)]:
+        found = [name for name in row if column_key(name) in keys]
+        if len(found) > 1:
+            join = ", or join them with --template" if flag == "--question-column" else ""
+            raise ValueError(f"each of {found} could be the right column. Choose one with {flag}{join}.")
+        if found:
+            return found[0]
+    if named is not None:
+        raise ValueError(f"there is no column {named!r} for {flag}. {suggestion(named, map(str, row))}")
+    return None
+
+
+def blank(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(not isinstance(cell, Mapping) and blank(cell) for cell in value.values())
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def cell_text(value: Any, what: str) -> str:
+    if isinstance(value, Mapping | list | tuple | bytes):
+        raise ValueError(f"the {what} is a {type(value).__name__}. Give it as text or a number.")
+    if blank(value):
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the {what} holds half of a surrogate pair, which is not text. Remove it.")
+    return text.replace("\r\n", "\n").strip()
+
+
+def template_columns(template: str) -> list[str]:
+    return [name for name in _PLACEHOLDER.findall(template) if name]
+
+
+def fill(template: str, row: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """`template` with a cell for each `{column}`, and the columns used. A doubled brace is a brace."""
+    used: list[str] = []
+
+    def cell(placeholder: re.Match[str]) -> str:
+        if placeholder[1] is None:
+            return placeholder[0][0]
+        used.append(str(find_column(row, "--template", placeholder[1])))
+        value = row[used[-1]]
+        return "\n".join(
+            cell_text(item, f"column {used[-1]!r}") for item in (value if isinstance(value, list) else [value])
+        )
+
+    return _PLACEHOLDER.sub(cell, template), used

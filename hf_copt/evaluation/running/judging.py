@@ -1,0 +1,81 @@
+"""Get a judge's verdicts for a run, and keep each one, so that none is asked for twice."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from hf_copt.common.loading import load_config
+from hf_copt.evaluation.graders.judge import CONTROLS, Judge
+from hf_copt.evaluation.running.fingerprint import fingerprint, hashed
+from hf_copt.evaluation.running.job import Job
+from hf_copt.evaluation.running.memory import Shrinking
+from hf_copt.evaluation.running.store import RunFolder
+
+
+@dataclass(frozen=True)
+class Case:
+    """A prompt for the judge, and the place of the row that it is about."""
+
+    place: str
+    prompt: str
+
+
+def check_judge(job: Job) -> None:
+    """Fail before anything is generated if the judge is not there, or cannot answer."""
+    if job.judge is not None and job.judge.name is not None:
+        load_config(job.judge.name, job.trust_remote_code)
+    else:
+        Judge((job.judge or job.model).speaker)
+
+
+def identify_judge(job: Job) -> dict[str, str | None]:
+    """The judge's name, and a hash that changes when it does. The evaluated model is checked already."""
+    if job.judge is None:
+        return {"model": job.settings.model, "hash": None}
+    if job.judge.name is None:
+        return {"model": job.judge.speaker.name, "hash": hashed(fingerprint(job.judge.speaker))}
+    if job.judge.stamp() is None:
+        _load(job)  # which fetches its files
+    return {"model": job.judge.name, "hash": job.judge.stamp()}
+
+
+class Verdicts:
+    """Those in a run's folder, and more from a judge that is loaded only if some are missing."""
+
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self._job, self._folder, self._known = job, folder, folder.verdicts()
+        self._batches = Shrinking(job.batch_size, job.say)
+        job.say("The judge is grading the replies.")
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return _load(self._job)
+
+    @cached_property
+    def _identity(self) -> object:
+        return identify_judge(self._job)
+
+    def of(self, cases: Sequence[Case]) -> list[bool]:
+        missing = {key: case for case in cases if (key := self._key(case)) not in self._known}
+        # Prompts of a like length waste least on padding.
+        for found in self._batches.run(self._ask, sorted(missing.values(), key=lambda case: len(case.prompt))):
+            self._folder.add_verdicts(found)
+            self._known |= found
+        return [self._known[self._key(case)] for case in cases]
+
+    def passes_controls(self) -> bool:
+        return self.of([Case("The judge's test", prompt) for prompt in CONTROLS]) == list(CONTROLS.values())
+
+    def _ask(self, cases: Sequence[Case]) -> dict[str, bool]:
+        return dict(zip(map(self._key, cases), self._judge.same([case.prompt for case in cases]), strict=True))
+
+    def _key(self, case: Case) -> str:
+        return hashed([self._identity, case.prompt])
+
+
+def _load(job: Job) -> Judge:
+    if job.judge is not None:
+        job.model.release()
+        gc.collect()
+    return Judge((job.judge or job.model).speaker)
