@@ -1,6 +1,10 @@
 """Pickles name a class by its module, so the modules that public classes have left must still be found."""
 
+import importlib
 import sys
+from functools import partial
+from types import ModuleType
+from typing import Any
 
 _MOVED = {
     "engine.config": "core.config",
@@ -10,9 +14,17 @@ _MOVED = {
     "engine.output": "engine.call.output",
     "engine.trace": "core.trace",
     "engine.window_config": "core.window_config",
+    "reading": "interactive.document",
 }
+
+
+def _find(module: str, name: str) -> Any:
+    if name.startswith("__"):  # tools that walk `sys.modules` ask for these
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"hf_copt.{module}"), name)
 
 
 def alias_old_modules() -> None:
     for old, new in _MOVED.items():
-        sys.modules[f"hf_copt.{old}"] = sys.modules[f"hf_copt.{new}"]
+        alias = sys.modules[f"hf_copt.{old}"] = ModuleType(f"hf_copt.{old}")
+        vars(alias)["__getattr__"] = partial(_find, new)

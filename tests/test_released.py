@@ -72,6 +72,9 @@ def test_a_run_is_summarised_as_it_was_and_calibrates_again(release, tmp_path, m
 def test_a_calibration_still_sets_kappas_threshold(release):
     path = release / "calibration.json"
     config = hf_copt.CoptConfig(preset=path)
+    # A recipe that the release built reads a config through `to_dict`, and refuses a name that it does not know.
+    known = set(read(release / "surface.json")["members"]["CoptConfig"])
+    assert {*config.to_dict(), *hf_copt.CoptConfig(preset="agent").to_dict()} <= known
     assert (config.gate, config.tau_a, config.tau_r) == ("kappa", read(path)["tau_a"], 0.7)
     traces = run("qwen3", [row["question"] for row in ROWS], preset=path, tau_a=None, tau_r=None).traces
     assert sum(trace.accepted for trace in traces) / len(ROWS) == read(path)["expected"]["accepted"]

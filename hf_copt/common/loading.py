@@ -43,13 +43,13 @@ def choose_dtype(config: Any, device: str, dtype: str, trust_remote_code: bool =
     stored = config.dtype or config.get_text_config(decoder=True).dtype
     if stored == torch.bfloat16 and _has_bfloat16():
         return "bfloat16"
-    if stored not in (torch.bfloat16, torch.float16):
+    if stored not in (None, torch.bfloat16, torch.float16):
         return "float32"
     with init_empty_weights():
         empty = model_class(config).from_config(config, trust_remote_code=trust_remote_code)
     empty.tie_weights()
     fits = 4 * empty.num_parameters() <= WEIGHTS_SHARE * _free_memory()
-    return "float32" if fits else str(stored).removeprefix("torch.")
+    return "float32" if fits else str(stored or "auto").removeprefix("torch.")
 
 
 def _has_bfloat16() -> bool:

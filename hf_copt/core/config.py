@@ -36,7 +36,8 @@ def _unset() -> Any:
 class CoptConfig:
     """CopT's options. Each can also be passed to `generate` as a flat argument.
 
-    Only options that were set, directly or through `preset`, override those stored with the model.
+    Only options that were set, directly or through `preset`, override those stored with the model. Those that
+    `preset="auto"` decides are `None` here, since they depend on the model.
 
     Attributes:
         tau_a: Reject a draft whose score is above this; each gate has its default. Or a `ThinkShare`.
@@ -92,6 +93,8 @@ class CoptConfig:
         if self.gate not in (None, "kappa"):
             self._check_gate()
             defaults |= {"tau_a": find_gate(self.gate).default_threshold, "show_draft": "never"}
+        elif self.gate is None and self.preset == AUTO:
+            defaults = {name: value for name, value in defaults.items() if name not in (*_SET_BY_AUTO, "show_draft")}
         self._defaulted = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         for name, value in self._defaulted.items():
             setattr(self, name, value)
@@ -130,15 +133,16 @@ class CoptConfig:
                 one_of("record_gates", name, GATES)
 
     def _validate(self) -> None:
-        self.tau_a = self.tau_a if is_share(self.tau_a) else threshold("tau_a", self.tau_a)
-        self.tau_r = threshold("tau_r", self.tau_r)
+        for name in ("tau_a", "tau_r"):
+            if (value := getattr(self, name)) is not None and not (name == "tau_a" and is_share(value)):
+                setattr(self, name, threshold(name, value))
         self._validate_gate_options()
         check_calibrated_for(self.calibrated_for or {})
         for name, minimum in (("draft_max_new_tokens", 0), ("max_thinking_tokens", 0), ("min_answer_tokens", 1)):
             if getattr(self, name) is not None:
                 setattr(self, name, whole_number(name, getattr(self, name), minimum))
         one_of("task_type", self.task_type, ("default", "math"))
-        one_of("show_draft", self.show_draft, ("adaptive", "never"))
+        one_of("show_draft", "never" if self.show_draft is None else self.show_draft, ("adaptive", "never"))
         if not isinstance(self.ensure_answer, bool):
             raise ValueError(f"`ensure_answer` must be True or False, but is {self.ensure_answer!r}.")
         for name in ("end_of_thinking_text", "restart_think_text", "restart_end_think_text"):
@@ -158,6 +162,15 @@ class CoptConfig:
 
         A preset appears as its values, except `"auto"`, which depends on the model.
         """
+        options = self._options()
+        # Recipes that are already published refuse these names, and such a preset needs neither of them there.
+        if self.preset not in (None, AUTO) and self.gate == "kappa":
+            options.pop("gate", None)
+            if "sampling" not in options.get("calibrated_for", {}):
+                options.pop("calibrated_for", None)
+        return options
+
+    def _options(self) -> dict[str, Any]:
         options = {}
         for name in OPTION_NAMES:
             value = getattr(self, name)
@@ -200,10 +213,12 @@ def resolve_config(
 
 def _merge(merged: dict[str, Any], places: Sequence[Any]) -> dict[str, Any]:
     for place in places:
-        options = CoptConfig(**as_options("copt_config", place, OPTION_NAMES)).to_dict()
+        given = place._options() if hasattr(place, "_options") else place
+        options = CoptConfig(**as_options("copt_config", given, OPTION_NAMES))._options()
+        earlier = merged.get("gate", merged.get("preset"))
         if "preset" in options:
             merged = {name: value for name, value in merged.items() if name not in _SET_BY_AUTO}
-        elif "gate" in options and gate_name(options["gate"]) != gate_name(merged.get("gate", options["gate"])):
+        elif "gate" in options and earlier is not None and gate_name(options["gate"]) != gate_name(earlier):
             merged = _for_gate(merged, options["gate"])
         if {"tau_a", "preset"} & options.keys():
             merged.pop("calibrated_for", None)

@@ -125,6 +125,8 @@ class LiveView:
         parts = {"draft": trace.draft_tokens, "thinking": trace.thinking_tokens, "answer": trace.answer_tokens}
         if trace.accepted:
             parts = {"draft": trace.draft_tokens}
+        elif trace.thinking_end == "interrupted":
+            del parts["answer"]  # any that there is, is the draft
         parts["markers"] = trace.total_tokens - sum(parts.values())
         self._write("Tokens", BOLD)
         self._write(f"   {trace.total_tokens} ({', '.join(f'{name} {count}' for name, count in parts.items())})\n")

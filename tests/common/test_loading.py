@@ -27,13 +27,14 @@ from hf_copt.prompting import Speaker
         ("float16", True, 64, "float32"),
         ("float16", True, 32, "float16"),
         ("float32", True, 32, "float32"),
+        ("none", False, 32, "auto"),
     ],
 )
 def test_a_cpu_keeps_16_bits_that_are_native_or_if_32_would_not_fit(monkeypatch, stored, native, gigabytes, expected):
     monkeypatch.setattr(loading, "_has_bfloat16", lambda: native)
     monkeypatch.setattr(loading, "_free_memory", lambda: gigabytes << 30)
     sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
-    config = tf.Qwen3Config(**sizes, dtype=getattr(torch, stored))  # 8B parameters
+    config = tf.Qwen3Config(**sizes, dtype=getattr(torch, stored, None))  # 8B parameters
     assert loading.choose_dtype(config, "cpu", "auto") == expected
     assert loading.choose_dtype(config, "cuda", "auto") == "auto"
     assert loading.choose_dtype(config, "cpu", "float32") == "float32"

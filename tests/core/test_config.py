@@ -1,6 +1,7 @@
 """Which gate and threshold are in force."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from scripted import byte_tokenizer
@@ -32,6 +33,9 @@ def in_force(*places, stored=(), model="HuggingFaceTB/SmolLM3-3B"):
         ([{"tau_a": 2}], [{"preset": "auto"}], ("mixed", 0.3, "never")),
         ([{"preset": "auto"}], [{"tau_a": 0.9}], ("mixed", 0.9, "never")),
         ([{"preset": "auto"}], [{"preset": "aime"}], ("kappa", 1, "adaptive")),
+        ([{"preset": "auto", "tau_a": 2}], [{"gate": "entropy"}], ("entropy", 0.4, "never")),
+        ([{"gate": "entropy"}], [CoptConfig(preset="aime")], ("kappa", 1, "adaptive")),
+        ([], [replace(CoptConfig(preset="auto"), max_thinking_tokens=9)], ("mixed", 0.3, "never")),
         ([], [CoptConfig(preset="auto", gate="entropy")], ("entropy", 0.4, "never")),
     ],
 )

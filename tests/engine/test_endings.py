@@ -4,6 +4,7 @@ import copy
 import threading
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from scripted import CHATML, EOS, HARMONY, HARMONY_PROMPT, Recorder, byte_tokenizer, say
@@ -106,8 +107,47 @@ def test_a_match_that_is_remembered_for_good_is_a_stop_and_no_cancel():
         def __call__(self, ids, scores):
             return self.inner[0](ids, scores)
 
-    traces = [say(TURN, stopping_criteria=[criterion]).trace for criterion in (Remembers(), Wraps())]
-    assert [(trace.answer, trace.finish_reason) for trace in traces] == [("sur", "stop")] * 2
+        def __getattr__(self, name):
+            return getattr(self.inner[0], name)
+
+    class Accumulates:
+        def __init__(self):
+            self.text = ""
+
+        def __call__(self, ids, scores):
+            self.text += byte_tokenizer().decode(ids[0, -1:])
+            return self.text.endswith(("\n\n", "sur"))
+
+    in_array, in_closure = Remembers(), Remembers()
+    in_array.done = np.zeros(1, dtype=bool)
+    criteria = Remembers(), Wraps(), Accumulates(), in_array, lambda ids, scores: in_closure(ids, scores)
+    traces = [say(TURN, stopping_criteria=[criterion]).trace for criterion in criteria]
+    assert [(trace.answer, trace.finish_reason) for trace in traces] == [("sur", "stop")] * 5
+
+
+def test_a_cancel_leaves_a_finished_row_whole():
+    cancel = Cancel()
+
+    def listener(event):
+        if isinstance(event, hf_copt.TokenEvent) and byte_tokenizer().decode(event.token_id) == "r" and event.row:
+            cancel.flag.set()
+
+    options = {"gate": lambda draft: draft.row, "tau_a": 0.5, "stopping_criteria": [cancel], "listener": listener}
+    traces = say({"draft": "a whole one"}, TURN, **options).traces
+    assert [(trace.answer, trace.finish_reason) for trace in traces] == [("a whole one", "eos"), ("sur", "cancelled")]
+
+
+@ignore_no_draft
+@pytest.mark.parametrize("prompt", [CHATML + "<think>\n\n</think>\n\n", "Q: what is the <think> tag?\nA:"])
+def test_a_marker_that_is_only_mentioned_opens_nothing(prompt):
+    out = say({"answer": "The <think> tag."}, prompt=prompt, thinking_format="qwen3")
+    assert (out.reply, out.trace.answer) == ("The <think> tag." + EOS, "The <think> tag.")
+
+
+@ignore_no_draft
+def test_a_thought_goes_on_if_the_budget_could_hold_no_answer():
+    trace = say({"answer": "a" * 20}, prompt=CHATML + "<think>\nSo", max_new_tokens=9).trace
+    assert (trace.thinking, trace.finish_reason) == ("a" * 9, "token_limit")
 
 
 def test_a_grammar_that_is_used_up_gives_the_draft_and_names_the_remedy():
@@ -148,7 +188,7 @@ def test_no_row_is_complete_without_text_unless_its_prompt_has_the_answer(option
     ("prompt", "tokens", "opening"),
     [
         (CHATML + "<think>\nPlan:", ("<think>", "</think>"), ""),
-        (CHATML + "Sure<|im_end|>\n", ("<think>", "</think>"), "assistant\n<think>"),
+        (CHATML + "Sure<|im_end|>\n", ("<think>", "</think>"), "<|im_start|>assistant\n<think>"),
         (HARMONY_PROMPT + " to=f<|message|>{}<|call|><|start|>f", HARMONY, "<|channel|>analysis<|message|>"),
     ],
 )
@@ -156,7 +196,7 @@ def test_thinking_without_a_draft_is_capped_and_kept_apart(prompt, tokens, openi
     tokenizer, streamer, seen = byte_tokenizer(tokens), Recorder(), []
     options = {"prompt": prompt, "tokenizer": tokenizer, "thinking_format": "gpt_oss" if tokens is HARMONY else "qwen3"}
     watched = {"streamer": streamer, "stopping_criteria": [lambda ids, scores: seen.append(ids) or False]}
-    out = say({"answer": opening + "abcxy"}, max_thinking_tokens=3, stop_strings=["b"], **options, **watched)
+    out = say({"answer": opening + "abcxy"}, max_thinking_tokens=3, stop_strings=["bc"], **options, **watched)
     assert (out.trace.thinking, out.trace.answer, out.trace.thinking_end) == ("abc", "xy", "max_thinking_tokens")
     assert tokenizer.decode(seen[-1][0]).endswith("xy" + EOS) and "abc" not in tokenizer.decode(seen[-1][0])
     assert torch.equal(streamer.tokens()[:, -out.new.shape[1] :], out.new)

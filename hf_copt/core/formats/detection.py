@@ -66,11 +66,22 @@ def prompt_state(fmt: ThinkingFormat, vocabulary: Vocabulary, prompt: str) -> Pr
             return "fresh"
     if turn.rstrip().endswith(tuple(closers)):
         return "closed"
-    _, opened, thought = turn.rpartition(opener)
+    before, opened, thought = turn.rpartition(opener)
     # Any control token ends a thought, and one before the marker may start a user's turn that only quotes it.
-    quoted = any(token in turn.partition(opener)[0] for token in _turn_tokens(fmt, vocabulary))
+    quoted = any(token in before for token in _turn_tokens(fmt, vocabulary)) or not _may_open(before, vocabulary)
     ended = any(text in thought for text in (*closers, *fmt.tool_call_openers, *vocabulary.special))
     return "thinking" if opened and not (ended or quoted) else "underway"
+
+
+def opens_thinking(fmt: ThinkingFormat, vocabulary: Vocabulary, written: str) -> bool:
+    """Whether the open marker that ends what the model has `written` starts a thought, and is not merely mentioned."""
+    before = written.rpartition(fmt.open_marker.strip())[0].rstrip()
+    return not before or before.endswith((*vocabulary.special, *filter(None, [(fmt.turn_header or "").strip()])))
+
+
+def _may_open(before: str, vocabulary: Vocabulary) -> bool:
+    """Whether a thought can start after this text: on a new line, after a speaker's name or a control token."""
+    return not before.strip() or before.rstrip(" ").endswith(("\n", ":", *vocabulary.special))
 
 
 def _turn_tokens(fmt: ThinkingFormat, vocabulary: Vocabulary) -> list[str]:

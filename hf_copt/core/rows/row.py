@@ -5,7 +5,7 @@ is then set, it measures that span and passes the result to `resolve` before it 
 """
 
 from hf_copt.core.events import Phase
-from hf_copt.core.formats.detection import PromptState
+from hf_copt.core.formats.detection import PromptState, opens_thinking
 from hf_copt.core.formats.markers import Markers
 from hf_copt.core.formats.turns import SelfCheck
 from hf_copt.core.gates import SpanScores
@@ -179,7 +179,7 @@ class Row:
         self._fall_back_on_draft()
         self.state.finish(reason)
 
-    def stop_at(self, length: int, reason: FinishReason = "stop") -> None:
+    def stop_at(self, length: int) -> None:
         """A stopping criterion fired when it had seen `length` tokens of the answer."""
         state = self.state
         if self._drafting:  # it was being streamed
@@ -187,7 +187,7 @@ class Row:
         ended_there = state.finish_reason == "eos" and length == len(self.transcript.watched)
         del state.answer.ids[max(0, len(state.answer.ids) - self.transcript.cut_answer(length)) :]
         if not (ended_there or self._draft_stood_in):
-            state.finish_reason, state.due = reason, None
+            state.finish_reason, state.due = "stop", None
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -253,7 +253,8 @@ class Row:
             source = state.append(token, marker=True)
             # It was vetoed, yet nothing else was allowed.
             stood_in = self.rules.config.ensure_answer and self._fall_back_on_draft()
-            self.transcript.add_end(token, source)
+            # In math mode it may stand for the close marker that was chosen.
+            self.transcript.add_end(token, None if self._thinking and self._thinking.math else source)
             state.finish("no_answer" if stood_in else "eos")
         elif self.markers and self._opens_thinking(token, self.markers):
             source = state.append(token, marker=True)
@@ -273,7 +274,10 @@ class Row:
     def _opens_thinking(self, token: int, markers: Markers) -> bool:
         if self.draft or self._thinking:
             return False
-        return self.rules.vocabulary.completed([markers.format.open_marker.strip()], self.text, token) is not None
+        vocabulary, fmt = self.rules.vocabulary, markers.format
+        if vocabulary.completed([fmt.open_marker.strip()], self.text, token) is None:
+            return False
+        return opens_thinking(fmt, vocabulary, vocabulary.decode([*self.text, token]))
 
     def _settle(self) -> None:
         """Apply the limits, and open thinking if the draft has been rejected."""

@@ -28,6 +28,8 @@ class ThinkingPhase:
         self._vocabulary = state.rules.vocabulary
         expected = state.budget if draft_length is None else draft_length
         self._reserve = len(markers.closing) + state.rules.answer_reserve(expected, state.budget)
+        if draft_length is None and self._reserve >= state.budget - state.spent:
+            self._reserve = 0  # no answer would fit, so the thought goes on as it would in stock `generate`
         self._text: str | None = None
         self._held: list[int] = []  # where in the raw stream the last of `ids` are, which are not returned yet
         self.ids: list[int] = []

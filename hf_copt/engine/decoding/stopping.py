@@ -4,20 +4,20 @@ Criteria see the prompt and the answers so far, one column at a time, because ma
 A column is shown once every row has reached it or finished, so a row that is ahead may be cut back.
 """
 
-import copy
 import time
-from collections.abc import Sequence
-from inspect import isroutine
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MaxTimeCriteria, StoppingCriteria
+from transformers import MaxTimeCriteria, StoppingCriteria, StoppingCriteriaList
 
 from hf_copt.core.rows.row import Row
-from hf_copt.core.trace import FinishReason
 
-MAX_COPIED_ITEMS = 4096  # a record of matches has an entry for each row; anything larger is a table
+SNAPSHOT_DEPTH = 4
+MAX_COPIED_ITEMS = 1024  # a record of matches has an entry for each row; anything larger is a table
 
 
 def is_guard(criterion: object) -> bool:
@@ -66,9 +66,19 @@ class StoppingChecks:
     def _ask(self, criterion: Any, ids: Tensor) -> list[bool]:
         return torch.as_tensor(criterion(ids, None)).expand(len(self._rows)).tolist()
 
-    def _poll(self, criterion: Any) -> list[bool]:
-        """Ask with no new column."""
-        return [False] * len(self._rows) if _counts_calls(criterion) else self._ask(criterion, self._seen)
+    def _poll(self, criterion: Any, ids: Tensor | None = None) -> list[bool]:
+        """Ask with no new column. If that only adds the last token to a text again, as in smolagents, undo it."""
+        ids = self._seen if ids is None else ids
+        texts = {name: value for name, value in getattr(criterion, "__dict__", {}).items() if isinstance(value, str)}
+        fired = self._ask(criterion, ids)
+        for name, text in () if self._ordinary else texts.items():  # an ordinary call may have no tokenizer
+            now = getattr(criterion, name, None)
+            if isinstance(now, str) and now != text and now.startswith(text):
+                last = (self._rows[0].rules.vocabulary.piece(token).strip() for token in ids[:, -1].tolist())
+                if now.removeprefix(text).strip() in last:
+                    setattr(criterion, name, text)
+                    fired = [False] * len(fired)
+        return fired
 
     def _has_column(self, row: Row) -> bool:
         return row.index in self._watched and len(row.transcript.watched) > self._shown
@@ -80,9 +90,7 @@ class StoppingChecks:
         for criterion, ignored in zip(self._criteria, self._true_of_prompt, strict=True):
             for row, fired in zip(self._rows, self._poll(criterion), strict=True):
                 if fired and not (ignored[row.index] and self._shown == 0):
-                    self._watched.discard(row.index)
-                    if not row.done:
-                        row.interrupt("cancelled")
+                    self._cancel(row)
 
     def _show_column(self) -> None:
         showing = list(filter(self._has_column, self._rows))
@@ -91,38 +99,57 @@ class StoppingChecks:
             column[row.index] = row.transcript.ids[self.settled_length(row)]
         before, self._seen = self._seen, torch.cat([self._seen, self._seen.new_tensor(column)[:, None]], 1)
         self._shown += 1
-        reasons: dict[int, FinishReason] = {}
+        matched: dict[int, bool] = {}
         for criterion in self._criteria:
             earlier = _snapshot(criterion)
             fired = self._ask(criterion, self._seen)
             if stopped := [row.index for row in showing if fired[row.index]]:
                 # One that would have fired without the new token has not matched it, but is cancelling.
-                asks = self._shown > 1 and not _counts_calls(criterion)
-                anyway = self._ask(earlier, before) if asks else [False] * len(fired)
-                reasons |= {i: "cancelled" if anyway[i] and reasons.get(i) != "stop" else "stop" for i in stopped}
-        for index, reason in reasons.items():
-            self._watched.discard(index)
-            self._rows[index].stop_at(self._shown, reason)
+                anyway = self._poll(earlier, before) if self._shown > 1 else [False] * len(fired)
+                matched |= {index: matched.get(index, False) or not anyway[index] for index in stopped}
+        for index, match in matched.items():
+            if match:
+                self._watched.discard(index)
+                self._rows[index].stop_at(self._shown)
+            else:
+                self._cancel(self._rows[index])
+
+    def _cancel(self, row: Row) -> None:
+        self._watched.discard(row.index)
+        if not row.done:
+            row.interrupt("cancelled")
 
 
-def _counts_calls(criterion: object) -> bool:
-    """smolagents' criterion adds the last token to a text at every call, so it must see each token once."""
-    return type(criterion).__name__ == "StopOnStrings" and type(criterion).__module__.startswith("smolagents")
+def _copy_cell(cell: CellType, copy: Callable[[Any], Any]) -> CellType:
+    try:
+        contents = cell.cell_contents
+    except ValueError:  # a variable that has no value yet
+        return cell
+    return CellType(copy(contents))
 
 
-def _snapshot(value: Any, depth: int = 3) -> Any:
+def _snapshot(value: Any, depth: int = SNAPSHOT_DEPTH) -> Any:
     """A copy of a criterion with its own record of matches. It shares flags, events and tokenizers."""
-    if depth and (depth == 3 or isinstance(value, StoppingCriteria)) and hasattr(value, "__dict__"):
-        if isroutine(value) or isinstance(value, list):
-            return value
-        twin = copy.copy(value)
-        vars(twin).update({name: _snapshot(member, depth - 1) for name, member in vars(value).items()})
+    inner = partial(_snapshot, depth=depth - 1)
+    if depth < 0 or isinstance(value, type):
+        return value
+    if isinstance(value, MethodType) and depth == SNAPSHOT_DEPTH:
+        return MethodType(value.__func__, _snapshot(value.__self__))
+    if isinstance(value, FunctionType):
+        cells = tuple(_copy_cell(cell, inner) for cell in value.__closure__ or ())
+        function = FunctionType(value.__code__, value.__globals__, None, inner(value.__defaults__), cells)
+        function.__kwdefaults__ = value.__kwdefaults__
+        return function
+    if type(value) in (list, tuple, StoppingCriteriaList):
+        return type(value)(map(inner, value)) if len(value) <= MAX_COPIED_ITEMS else value
+    if isinstance(value, set | dict) or (hasattr(type(value), "__array__") and getattr(value, "ndim", 0) == 1):
+        return value if len(value) > MAX_COPIED_ITEMS else value.clone() if isinstance(value, Tensor) else value.copy()
+    plain = type(value).__new__ is object.__new__ and not getattr(type(value), "__slots__", ())
+    if plain and hasattr(value, "__dict__") and (depth == SNAPSHOT_DEPTH or isinstance(value, StoppingCriteria)):
+        twin = object.__new__(type(value))
+        vars(twin).update({name: inner(member) for name, member in vars(value).items()})
         return twin
-    if isinstance(value, list) and value and isinstance(value[0], StoppingCriteria):
-        return type(value)(_snapshot(member, depth) for member in value)
-    if isinstance(value, list | set | dict) and len(value) <= MAX_COPIED_ITEMS:
-        return copy.copy(value)
-    return value.clone() if isinstance(value, Tensor) and value.numel() <= MAX_COPIED_ITEMS else value
+    return value
 
 
 class Stream:

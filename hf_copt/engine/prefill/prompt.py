@@ -53,7 +53,7 @@ def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefi
 
     positions = inputs["position_ids"]
     runner.long_rotation = runner.short_limit is not None and int(positions.max()) >= runner.short_limit
-    if not cached and not runner.long_rotation:
+    if not cached and (runner.short_limit is None or mask.shape[1] <= runner.short_limit):
         read_shared_prefix(request, runner, cache, ids, mask, positions)
     inputs |= {runner.cache_key: cache, "attention_mask": mask.long(), "use_cache": True}
     output = stock_prefill(model, ids, request.generation_config, inputs)

@@ -37,7 +37,8 @@ def test_every_sampled_token_was_possible_even_after_a_veto_or_without_its_leadi
     options = {"custom_generate": "copt", "max_new_tokens": 3, "return_dict_in_generate": True, "do_sample": True}
     stripped = model.generate(**encode(tokenizer, ["Hi"]), **options, top_k=1, **BOTH)
     assert stripped.traces[0].raw_ids[2] != int(new_tokens(stripped)[0, 0])
-    for out in (vetoed.output, stripped):
+    math = run("qwen3", [HARD], task_type="math", tau_a=-1.0, do_sample=True, top_k=1, **BOTH)
+    for out in (vetoed.output, stripped, math):
         assert torch.stack(out.scores, 1).gather(2, new_tokens(out)[..., None]).isfinite().all()
 
 

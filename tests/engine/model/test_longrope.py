@@ -71,6 +71,13 @@ def test_a_cache_of_the_short_rotation_is_never_used_for_a_long_prompt():
         generate(model, inputs | {"input_ids": inputs["input_ids"][:, 20:]}, **given)
 
 
+def test_padding_that_passes_the_limit_changes_nothing():
+    model, ids = phi(), prompts(20)["input_ids"].expand(8, -1)
+    padded = torch.nn.functional.pad(ids, (20, 0))
+    traces = generate(model, {"input_ids": padded, "attention_mask": padded.sign()}, max_new_tokens=5).traces
+    assert_same(traces, generate(model, {"input_ids": ids}, max_new_tokens=5).traces)
+
+
 def test_a_model_that_leaves_no_cache_is_refused(monkeypatch):
     model = build("llama")
     prepare = model.prepare_inputs_for_generation
