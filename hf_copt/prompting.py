@@ -1,5 +1,6 @@
 """What `ask`, `chat`, `evaluate` and `calibrate` share: a model, its inputs, and a call of CopT."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -47,6 +48,15 @@ def split_options(options: Mapping[str, Any]) -> tuple[CoptConfig, dict[str, Any
     if sampling and not others.setdefault("do_sample", True):
         raise ValueError(f"`{sampling[0]}` has no effect on greedy decoding. Leave it out, or sample.")
     return config, others
+
+
+def _as_template_takes(message: Mapping[str, Any], template: str) -> dict[str, Any]:
+    """Some templates, such as SmolLM3's, would drop `tool_calls`: they expect the calls in the message's text."""
+    if not message.get("tool_calls") or not template or "tool_calls" in template:
+        return dict(message)
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"])
+    parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+    return {"role": message["role"], "content": "\n".join(filter(None, parts))}
 
 
 @dataclass(frozen=True)
@@ -120,17 +130,17 @@ class Speaker:
                     "This model has no chat template, so it takes one question, with no system message or earlier "
                     "turns. Use its instruct version for those."
                 )
-            return self.tokenizer.encode(f"{chat[0]['content']}\n")
+            return list(self.tokenizer.encode(chat[0]["content"] + "\n"))
         # mistral-common has its chat format in code, and takes no arguments for it.
         arguments: dict[str, Any] = {"enable_thinking": True, **self.template_args} if template else {}
         if tools:
             arguments["tools"] = list(tools)
-        messages = [dict(message) for message in chat]
+        messages = [_as_template_takes(message, template) for message in chat]
         try:
             ids: Any = self.tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, return_dict=False, **arguments
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"This model's chat template refuses the chat ({error}). Change its messages.") from error
         return list(ids)
 
@@ -139,7 +149,7 @@ class Speaker:
 
     def inputs(self, chats: Sequence[Chat], tools: Sequence[Tools] = ()) -> dict[str, Any]:
         """A left-padded batch on the model's device. `tools` has those of each chat, if any has some."""
-        prompts = [self.prompt_ids(chat, tools[row] if tools else ()) for row, chat in enumerate(chats)]
+        prompts = list(map(self.prompt_ids, chats, tools) if tools else map(self.prompt_ids, chats))
         width, pad = max(map(len, prompts)), self.tokenizer.pad_token_id or 0
         batch = {
             "input_ids": [[pad] * (width - len(ids)) + ids for ids in prompts],

@@ -106,10 +106,10 @@ def _job(model: ModelSource, data: Data, folder: RunFolder, options: dict[str, A
     if by_share:
         if "gates" in options:
             raise ValueError("--think-share grades nothing, so it cannot compare --gates. Choose one with --gate.")
-        chosen: dict[str, Any] = {} if {"gate", "preset", "copt_config"} & options.keys() else {"preset": AUTO}
-        return prepare(
-            model, data, drafts_only=True, graded=False, gates=[], **chosen | {"ignore_answers": True} | options
-        )
+        chosen: dict[str, Any] = {"ignore_answers": True}
+        if not {"gate", "preset", "copt_config"} & options.keys():
+            chosen["preset"] = AUTO
+        return prepare(model, data, drafts_only=True, graded=False, gates=[], **chosen | options)
     kept: dict[str, Any] = {"methods": []}
     if folder.exists() and folder.has_results():  # An evaluation's folder has more methods.
         stored = folder.settings()

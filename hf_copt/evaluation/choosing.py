@@ -108,7 +108,7 @@ def choose_by_risk(
         "minimised": cost,
         "pays": saved[cost]["value"] > 0,
         "faster": saved["seconds"]["value"] > 0,
-        "conclusion": _conclusion(saved, cost),
+        "conclusion": _conclusion(saved, cost, max_risk),
         "risk": {
             "max_risk": max_risk,
             "confidence": confidence,
@@ -187,14 +187,14 @@ def _remarks(expected: Mapping[str, Any], max_risk: float, allowed: int, count: 
     return remarks
 
 
-def _conclusion(saved: Mapping[str, Estimate], cost: str) -> str:
+def _conclusion(saved: Mapping[str, Estimate], cost: str, max_risk: float) -> str:
     """Whether CopT pays in the `cost` that was minimised, and what that does to the other."""
     other = next(name for name in COSTS if name != cost)
     main, side = (change(saved[name]["value"], name) for name in (cost, other))
+    takes = f"at a risk of {100 * max_risk:g}% it takes {main} than always thinking"
     if saved[cost]["value"] <= 0:
-        remedy = "Think always, or accept a higher --max-risk."
-        return f"CopT does not pay here: at this risk it takes {main} than always thinking. {remedy}"
-    both = f"it takes {main} than always thinking, {'and' if saved[other]['value'] > 0 else 'but'} {side}"
+        return f"CopT does not pay here: {takes}. Think always, or accept a higher --max-risk."
+    both = f"{takes}, {'and' if saved[other]['value'] > 0 else 'but'} {side}"
     if saved[cost]["low"] <= 0:
         return f"CopT may not pay here: {both}. The saving is within sampling error, so add prompts."
     if saved[other]["value"] <= 0:

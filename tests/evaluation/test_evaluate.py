@@ -13,6 +13,7 @@ import sys
 from html.parser import HTMLParser
 
 import pytest
+import scripted
 import torch
 from evaluations import OPTIONS, QUESTIONS, ROWS, evaluate, results, table_of
 from testbed import MODELS, encode, load, run, sums
@@ -20,6 +21,7 @@ from testbed import MODELS, encode, load, run, sums
 import hf_copt
 from hf_copt.cli.main import main
 from hf_copt.evaluation.running.store import RunFolder
+from hf_copt.prompting import Speaker
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +192,7 @@ def test_the_report_opens_with_a_command_that_works(tmp_path, monkeypatch):
     conclusion, page = summary["conclusion"], (tmp_path / "my run" / "report.html").read_text(encoding="utf-8")
     assert page.index(conclusion["headline"]) < page.index("<svg")
     assert main(shlex.split(conclusion["command"])[1:]) == 0
-    assert json.loads((tmp_path / "calibration.json").read_text())["conclusion"] == conclusion["headline"]
+    assert json.loads((tmp_path / "my run" / "calibration.json").read_text())["conclusion"] == conclusion["headline"]
     for entry in summary["methods"]:
         assert (
             0
@@ -255,6 +257,14 @@ def test_two_processes_give_the_results_of_one(finished, tmp_path):
     command = [*launch, "-m", "hf_copt", "eval", *paths, *flags.split()]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("never think") == 1
+    assert done.stdout.count("AUC for spotting") == 1
     assert "process 1: 100%" in done.stderr
     assert results(tmp_path) == results(finished[0])
+
+
+def test_an_earlier_tool_call_is_not_dropped_by_a_template_that_has_no_place_for_it():
+    template = "{% for message in messages %}{{ message.content }}|{% endfor %}"
+    speaker = Speaker(scripted.model(), scripted.byte_tokenizer(template=template), {})
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}
+    prompt = speaker.prompt([{"role": "user", "content": "Q"}, call, {"role": "tool", "content": "R"}])
+    assert prompt == 'Q|<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>|R|'

@@ -37,7 +37,7 @@ def test_the_verdict_is_the_likelier_word_after_an_empty_thought(judge, word):
 
     speaker.model.lm_head.register_forward_hook(prefer)
     speaker.model.model.embed_tokens.register_forward_hook(lambda _, args, out: fed.extend(args[0][0].tolist()))
-    assert Judge(speaker).same(["Same?", "Are they the same?"]) == [word == "Yes"] * 2
+    assert Judge(speaker, {}).same(["Same?", "Are they the same?"]) == [word == "Yes"] * 2
     assert speaker.tokenizer.decode(fed).rstrip().endswith("</think>")
 
 

@@ -1,7 +1,8 @@
 """Ask a model whether two replies give the same answer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from hf_copt.core.formats.turns import SELF_CHECK_ANSWERS
 from hf_copt.evaluation.graders.grader import Pair
@@ -18,6 +19,7 @@ Reply 2: {reply}
 
 Same final answer? Reply Yes or No."""
 MAX_TEXT_CHARACTERS = 4000
+_FORMAT_OPTIONS = ("thinking_format", "end_of_thinking_text", "restart_think_text", "restart_end_think_text")
 # The draft is one token, at which the row ends. Nothing is thought, and nothing is scored.
 _ONE_TOKEN = {
     "gate": "logprob",
@@ -49,10 +51,14 @@ CONTROLS = {
 
 
 class Judge:
-    """A model that picks Yes or No as the first token of its answer, greedily and with thinking skipped."""
+    """A model that picks Yes or No as the first token of its answer, greedily and with thinking skipped.
 
-    def __init__(self, speaker: Speaker) -> None:
+    Of CopT's `options`, it takes only those that say how the model marks its thinking.
+    """
+
+    def __init__(self, speaker: Speaker, options: Mapping[str, Any]) -> None:
         self._speaker = speaker
+        self._options = {name: options[name] for name in _FORMAT_OPTIONS if name in options} | _ONE_TOKEN
         yes, no = (speaker.vocabulary.encode(word) for word in SELF_CHECK_ANSWERS)
         if not yes or not no or yes[0] == no[0]:
             raise ValueError("The judge's tokens cannot spell Yes and No. Name another model with --judge-model.")
@@ -61,7 +67,7 @@ class Judge:
     def same(self, prompts: Sequence[str]) -> list[bool]:
         """The verdict on each of a batch of `judge_prompt`s."""
         inputs = self._speaker.inputs([[{"role": "user", "content": prompt}] for prompt in prompts])
-        traces = self._speaker.traces(inputs, prefix_allowed_tokens_fn=lambda *_: self._allowed, **_ONE_TOKEN)
+        traces = self._speaker.traces(inputs, prefix_allowed_tokens_fn=lambda *_: self._allowed, **self._options)
         picked = [next((token for token in reversed(t.raw_ids) if token in self._allowed), None) for t in traces]
         if None in picked:
             raise ValueError("the judge gave no verdict, as its positions ran out. Name another with --judge-model.")

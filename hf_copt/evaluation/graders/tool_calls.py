@@ -105,7 +105,7 @@ def _in_json(body: str) -> Iterator[Call]:
 def as_call(value: Any) -> Call:
     """The name and the arguments of a call as JSON has it, in OpenAI's layout or in transformers'."""
     call = value.get("function") or value if isinstance(value, Mapping) else None
-    if not isinstance(call, Mapping) or not isinstance(call.get("name"), str):
+    if not isinstance(call, Mapping) or not isinstance(call.get("name"), str) or not call["name"]:
         raise ValueError('a tool call must be {"function": {"name": "...", "arguments": {...}}}.')
     arguments = call.get("arguments") or call.get("parameters") or {}
     try:

@@ -42,7 +42,7 @@ def as_json(value: Any) -> Any:
     return value if isinstance(value, str | int | None) else str(value)
 
 
-@lru_cache(maxsize=1 << 12)
+@lru_cache(maxsize=1 << 16)
 def column_key(name: object) -> str:
     """A column's name without regard to letter case, spaces and punctuation."""
     return re.sub(r"[\W_]+", "", str(name).casefold())

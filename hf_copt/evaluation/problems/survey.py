@@ -14,19 +14,23 @@ CONTEXT_KEYS = (
 )
 # Prose that is about the answer, and is rightly kept from the model.
 WORKING_KEYS = (*ANSWER_KEYS, *SPARE_ANSWER_KEYS, "explanation", "rationale", "reasoning", "response", "completion")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 NAMED_COLUMNS = 5
 
 
 class Survey:
-    """Counts over the problems that it is shown."""
+    """Counts over the problems that it is shown. `odd_role` is the first unusual role, with its place."""
 
     def __init__(self) -> None:
+        self.odd_role: tuple[str, str] | None = None
         self._rows = 0
         self._kinds: Counter[str] = Counter()
         self._unsent: Counter[str] = Counter()
 
     def add(self, problem: Problem) -> None:
         self._rows += 1
+        odd = ((message["role"], problem.place) for message in problem.messages if message["role"] not in ROLES)
+        self.odd_role = self.odd_role or next(odd, None)
         if not calls_tool(problem.answer or ""):
             self._kinds[_kind(problem)] += 1
         self._unsent.update(name for name in problem.unsent if _may_be_context(name, problem.columns[name]))

@@ -31,7 +31,7 @@ class Problems:
         digest: A hash of their content, the same however the file was saved.
         columns_digest: A hash of their other columns.
         kind: The grader that suits them: `choice`, `math` or `exact`.
-        is_prose, overlooked: As in `Survey`.
+        is_prose, overlooked, odd_role: As in `Survey`.
     """
 
     def __init__(self, data: Data, options: DataOptions) -> None:
@@ -61,6 +61,7 @@ class Problems:
         self.digest, self.columns_digest = digest.hexdigest(), columns.hexdigest()[:16]
         self.has_answers = True in places
         self.kind, self.is_prose, self.overlooked = survey.kind, survey.is_prose, survey.overlooked
+        self.odd_role = survey.odd_role
 
     def __iter__(self) -> Iterator[Problem]:
         records = (record for record in self._records() if not blank(record.value))

@@ -42,7 +42,7 @@ def conclude(table: Table, run: Mapping[str, Any], tau_a: float, folder: Path) -
     )
     gate = ["--gate", best["gate"]] if "gate" in settings["copt"] else []
     command = _command(folder, *gate, "--max-risk", f"{risk:g}")
-    action = "To save that calibration, for --preset:" if best["pays"] else "To save that calibration all the same:"
+    action = "To save the calibration, for --preset:" if best["pays"] else "To save the calibration all the same:"
     return {"headline": best["conclusion"], "findings": [calibrated, *findings], "action": action, "command": command}
 
 
@@ -67,7 +67,7 @@ def _by_share(headline: str, findings: list[str], folder: Path, *flags: str) -> 
 
 def _command(folder: Path, *flags: str) -> str:
     place = f"./{folder}" if str(folder).startswith("-") else folder.as_posix()
-    return shlex.join(["hf-copt", "calibrate", "--run", place, *flags, "--out", "calibration.json"])
+    return shlex.join(["hf-copt", "calibrate", "--run", place, *flags, "--out", f"{place}/calibration.json"])
 
 
 def _against(figures: Mapping[str, Any], always: Mapping[str, Any], run: Mapping[str, Any]) -> str:

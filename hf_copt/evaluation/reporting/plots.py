@@ -1,7 +1,7 @@
 """The report's plots, as SVG that needs no script, font or style sheet from elsewhere."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -28,6 +28,7 @@ GATES = ("copt", *BUILT_IN_GATES)  # Those with a threshold, which are drawn as 
 RIGHT, WRONG = "#0072b2", "#d55e00"
 DASHES = ("none", "7 3", "2 3", "9 3 2 3")
 LEFT, TOP, BOTTOM = 58, 16, 48
+RIGHT_MARGIN, LINE = 24, 22
 BINS = 20
 
 
@@ -42,13 +43,13 @@ def ticks(low: float, high: float) -> list[float]:
 
 @dataclass
 class Axes:
-    """A drawing area of `width` by `height` pixels, with `margin` more on its right for a legend."""
+    """A drawing area of `width` by `height` pixels, with a legend of so many `entries` below it."""
 
     x_ticks: Sequence[float]
     y_ticks: Sequence[float]
     width: int
     height: int
-    margin: int
+    entries: int
     x_labels: Sequence[str] = ()
 
     def x(self, value: float) -> float:
@@ -57,9 +58,14 @@ class Axes:
     def y(self, value: float) -> float:
         return round(TOP + self.height * (self.y_ticks[-1] - value) / (self.y_ticks[-1] - self.y_ticks[0]), 1)
 
+    def legend(self) -> Iterator[tuple[float, float]]:
+        """The left end of each entry, in two columns."""
+        for entry in range(self.entries):
+            yield 20 + (LEFT + self.width) / 2 * (entry % 2), TOP + self.height + BOTTOM + 14 + LINE * (entry // 2)
+
     def svg(self, x_label: str, y_label: str, marks: Sequence[str]) -> str:
         right, bottom = LEFT + self.width, TOP + self.height
-        size = f"{right + self.margin} {bottom + BOTTOM}"
+        size = f"{right + RIGHT_MARGIN} {bottom + BOTTOM + LINE * math.ceil(self.entries / 2) + 6}"
         parts = [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}" font-family="sans-serif" font-size="13" '
             f'role="img" aria-label="{escape(y_label)} against {escape(x_label)}">',
@@ -91,22 +97,22 @@ def accuracy_plot(summary: Mapping[str, Any]) -> str:
     points = [point for curve in curves for point in curve["points"]]
     tokens = [entry["tokens"] for entry in (*methods, *points)]
     shares = [point["accuracy"] for point in points] + [e["accuracy"][end] for e in methods for end in ("low", "high")]
-    axes = Axes(ticks(0, max(tokens)), ticks(100 * min(shares), 100 * max(shares)), 540, 340, 230)
+    entries = len(curves) + sum(entry["method"] not in GATES for entry in methods)
+    axes = Axes(ticks(0, max(tokens)), ticks(100 * min(shares), 100 * max(shares)), 420, 280, entries)
     marks: list[str] = []
-    left = LEFT + axes.width + 16
-    rows = (TOP + 10 + 22 * row for row in range(len(methods) + len(curves)))
+    places = axes.legend()
     for number, curve in enumerate(curves):
         dashes = DASHES[number % len(DASHES)] if curve["method"] == "copt" else "none"
         style = f'fill="none" stroke="{COLOURS[curve["method"]]}" stroke-width="2" stroke-dasharray="{dashes}"'
         line = " ".join(f"{axes.x(point['tokens'])},{axes.y(100 * point['accuracy'])}" for point in curve["points"])
-        row = next(rows)
+        left, row = next(places)
         marks += [f'<polyline points="{line}" {style}/>', f'<path d="M{left} {row}h24" {style}/>']
         marks.append(_text(left + 32, row + 4, curve["label"]))
     # A gate's last dot falls on that of never thinking, which must stay on top.
     for entry in sorted(methods, key=lambda entry: entry["method"] not in GATES):
         method, accuracy, x = entry["method"], entry["accuracy"], axes.x(entry["tokens"])
         if method not in GATES:
-            low, high, row = axes.y(100 * accuracy["low"]), axes.y(100 * accuracy["high"]), next(rows)
+            low, high, (left, row) = axes.y(100 * accuracy["low"]), axes.y(100 * accuracy["high"]), next(places)
             marks.append(f'<path d="M{x} {low}V{high}" stroke="{COLOURS[method]}"/>')
             marks += [_dot(left + 12, row, method, entry["label"]), _text(left + 32, row + 4, entry["label"])]
         tip = f"{entry['label']}: {accuracy['value']:.1%}, {entry['tokens']:.1f} tokens"
@@ -158,13 +164,13 @@ def score_plot(scores: Numbers, correct: Flags, label: str) -> str | None:
     heights = {
         name: 100 * np.histogram(clipped[rows], edges)[0] / max(1, rows.sum()) for name, (rows, _) in groups.items()
     }
-    axes = Axes(x_ticks, ticks(0, max(float(bars.max()) for bars in heights.values())), 340, 200, 120, labels)
+    axes = Axes(x_ticks, ticks(0, max(float(bars.max()) for bars in heights.values())), 320, 180, 2, labels)
     marks, width = [], round(axes.width / BINS / 2 - 0.5, 1)
     for side, (name, (rows, colour)) in enumerate(groups.items()):
         for edge, height in zip(edges, heights[name], strict=False):
             corner = f"{axes.x(edge) + side * width:.1f} {axes.y(0)}"
             marks.append(f'<path d="M{corner}V{axes.y(height)}h{width}V{axes.y(0)}z" fill="{colour}"/>')
-        left, top = LEFT + axes.width + 10, TOP + 22 * side
-        marks.append(f'<rect x="{left}" y="{top}" width="12" height="12" fill="{colour}"/>')
-        marks.append(_text(left + 17, top + 11, f"{name} ({rows.sum()})"))
+        left, row = list(axes.legend())[side]
+        marks.append(f'<rect x="{left + LEFT}" y="{row - 7}" width="12" height="12" fill="{colour}"/>')
+        marks.append(_text(left + LEFT + 17, row + 4, f"{name} ({rows.sum()})"))
     return axes.svg(label + " (logarithmic)" * bool(labels), "Share of the group, %", marks)

@@ -19,6 +19,7 @@ from hf_copt.core.validation import one_of, stored_threshold, whole_number
 from hf_copt.evaluation.graders.grader import Grader, GradingFunction
 from hf_copt.evaluation.problems import DataOptions, Problems
 from hf_copt.evaluation.problems.records import Data
+from hf_copt.evaluation.problems.survey import ROLES
 from hf_copt.evaluation.running.fingerprint import files_stamp, hashed, identify_model
 from hf_copt.evaluation.running.settings import METHODS, Settings, as_list, chosen_methods, thresholds
 from hf_copt.evaluation.running.workers import Workers
@@ -187,6 +188,9 @@ def _cautions(problems: Problems, reading: DataOptions, guessed: bool) -> list[s
         )
     elif problems.overlooked:
         found.append(f"The model does not see {', '.join(map(repr, problems.overlooked))}, which --template omits.")
+    if problems.odd_role:
+        role, place = problems.odd_role
+        found.append(f"{place}: a chat template may drop a message whose role is {role!r}. Use {', '.join(ROLES)}.")
     if guessed and problems.is_prose:
         found.append(
             f"The replies look like free text, but the grader `{problems.kind}` was chosen, which cannot tell that two "

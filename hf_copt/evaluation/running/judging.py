@@ -26,7 +26,7 @@ def check_judge(job: Job) -> None:
     if job.judge is not None and job.judge.name is not None:
         load_config(job.judge.name, job.trust_remote_code)
     else:
-        Judge((job.judge or job.model).speaker)
+        _judge(job)
 
 
 def identify_judge(job: Job) -> dict[str, str | None]:
@@ -78,4 +78,8 @@ def _load(job: Job) -> Judge:
     if job.judge is not None:
         job.model.release()
         gc.collect()
-    return Judge((job.judge or job.model).speaker)
+    return _judge(job)
+
+
+def _judge(job: Job) -> Judge:
+    return Judge(job.model.speaker, job.copt) if job.judge is None else Judge(job.judge.speaker, {})

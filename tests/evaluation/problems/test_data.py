@@ -190,6 +190,11 @@ def test_a_chat_with_tools_keeps_its_numbers_and_answers_with_a_call(tmp_path):
     assert problem.answer == '<tool_call>{"name": "find", "arguments": {"id": 2}}</tool_call>'
 
 
+def test_a_role_that_a_template_may_drop_is_pointed_out():
+    rows = [{"messages": [{"role": role, "content": "q"}]} for role in ("User", "human")]
+    assert Problems(rows, DataOptions()).odd_role == ("human", "row 2")
+
+
 def test_parquet_and_a_data_set_folder(tmp_path, monkeypatch):
     import datasets
     import pyarrow.parquet
