@@ -8,6 +8,7 @@ ANSWER_CUE = re.compile(
 )
 # Words that a reply may have beyond the expected ones, and still be another answer rather than a sentence.
 SPARE_WORDS = 3
+MENTION_CHARACTERS = 200
 
 _ANSWER_TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
 _STYLE = re.compile(r"\\(?:text|math)(?:bf|it|rm|sf|tt|normal)?\{([^{}]*)\}")
@@ -66,12 +67,13 @@ def stated(text: str) -> str:
 def same_text(reply: str, expected: str, bare: bool) -> bool | None:
     """Whether `reply` states the `expected` text, which is an answer if `bare`, or else another reply.
 
-    `None` if they differ and either is a sentence, whose meaning its letters cannot settle.
+    `None` where letters cannot settle it: either is a sentence, or the reply has the expected words among others.
     """
     said, wanted = folded(stated(reply)), folded(expected if bare else stated(expected))
     if folded(reply) == folded(expected) or wanted in (said, folded(stated(reply).partition("\n")[0])):
         return True
-    return None if is_sentence(wanted) or _words(said) > _words(wanted) + SPARE_WORDS else False
+    mentioned = re.search(rf"(?<!\S){re.escape(wanted[:MENTION_CHARACTERS])}[,;:.!]?(?!\S)", said)
+    return None if mentioned or is_sentence(wanted) or _words(said) > _words(wanted) + SPARE_WORDS else False
 
 
 def is_sentence(text: str) -> bool:

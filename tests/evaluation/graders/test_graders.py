@@ -136,6 +136,7 @@ def test_a_choice_may_be_given_by_its_text():
         ("choice", "A good guess is hard to make.", "A"),
         ("choice", "The answer is A or B.", "A"),
         ("choice", "A) too small\nB) too large", "A"),
+        ("exact", "No, it is not.", "no"),
         ("exact", "The capital of France has long been Paris.", "Paris"),
         ("exact", "You can return it within a month.", "Returns are accepted for thirty days after delivery."),
     ],
