@@ -86,6 +86,10 @@ class Row:
         return self._thinking if self.state.phase == "thinking" else None
 
     @property
+    def thinking(self) -> ThinkingPhase | None:
+        return self._thinking
+
+    @property
     def draft_steps(self) -> int:
         return self.draft.steps if self.draft else 0
 
