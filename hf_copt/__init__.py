@@ -24,6 +24,7 @@ _COMMANDS = {
     "chat": "hf_copt.interactive.ask",
     "evaluate": "hf_copt.evaluation.evaluating",
     "calibrate": "hf_copt.evaluation.calibrating",
+    "generate_vllm": "hf_copt.serving.offline",
     "bench": "hf_copt.benchmarks.run",
     "attach_recipe": "hf_copt.recipes.folders",
     "build_recipe": "hf_copt.recipes.folders",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from hf_copt.interactive.ask import ask, chat
     from hf_copt.recipes.folders import attach_recipe, build_recipe
     from hf_copt.recipes.hub import push_recipe
+    from hf_copt.serving.offline import generate_vllm
 else:
 
     def __getattr__(name: str) -> object:
@@ -74,6 +76,7 @@ __all__ = [
     "document_inputs",
     "evaluate",
     "generate_bounded",
+    "generate_vllm",
     "parallel_comp",
     "push_recipe",
 ]

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import jinja2
 import torch
@@ -59,6 +59,78 @@ def _as_template_takes(message: Mapping[str, Any], template: str) -> dict[str, A
     return {"role": message["role"], "content": "\n".join(filter(None, parts))}
 
 
+class Backend(Protocol):
+    """What `evaluate` and `calibrate` need of a model. `Speaker` says what each part is; vLLM has another."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+    @property
+    def positions(self) -> int: ...
+    @property
+    def defaults(self) -> dict[str, Any]: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def config(self, options: Mapping[str, Any], advise: bool = True) -> CoptConfig: ...
+    def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]: ...
+    def prompt_ids(self, chat: Chat, tools: Tools = ()) -> list[int]: ...
+    def inputs(self, chats: Sequence[Chat], tools: Sequence[Tools] = ()) -> dict[str, Any]: ...
+    def traces(self, inputs: Mapping[str, Any], **options: Any) -> list[CoptTrace]: ...
+
+
+def check_folder(model: str | os.PathLike[str]) -> None:
+    if os.fspath(model).startswith((".", "/", "~")) and not os.path.isdir(model):
+        raise FileNotFoundError(f"There is no model folder {model}. Check its path, or give a Hub name.")
+
+
+def check_template_args(vocabulary: Vocabulary, template_args: Mapping[str, Any] | None) -> None:
+    if template_args and not vocabulary.template:
+        raise ValueError("This model has no chat template to take arguments. Leave out --template-arg.")
+
+
+def check_length(speaker: Backend, ids: Sequence[int]) -> None:
+    if len(ids) >= (limit := speaker.positions):
+        raise ValueError(
+            f"the prompt has {len(ids):,} tokens, and the model has only {limit:,} positions. Shorten it, "
+            "or remove the row."
+        )
+
+
+def default_budget(positions: int | None, prompt_length: int) -> int:
+    """At most half of the positions that are left, because a rejected draft takes up some too."""
+    room = (positions - prompt_length) // 2 if positions else 0
+    return room if 0 < room < DEFAULT_MAX_NEW_TOKENS else DEFAULT_MAX_NEW_TOKENS
+
+
+def prompt_ids(vocabulary: Vocabulary, chat: Chat, template_args: Mapping[str, Any], tools: Tools = ()) -> list[int]:
+    """The tokens that ask for the next turn of `chat`, with thinking switched on."""
+    template = vocabulary.template
+    if tools and "tools" not in template and (template or not vocabulary.has_chat_format):
+        raise ValueError("This model's chat template has no place for tools. Use another model, or remove them.")
+    if not vocabulary.has_chat_format:
+        if len(chat) > 1:
+            raise ValueError(
+                "This model has no chat template, so it takes one question, with no system message or earlier "
+                "turns. Use its instruct version for those."
+            )
+        return list(vocabulary.tokenizer.encode(chat[0]["content"] + "\n"))
+    # mistral-common has its chat format in code, and takes no arguments for it.
+    arguments: dict[str, Any] = {"enable_thinking": True, **template_args} if template else {}
+    if tools:
+        arguments["tools"] = list(tools)
+    messages = [_as_template_takes(message, template) for message in chat]
+    try:
+        ids: Any = vocabulary.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False, **arguments
+        )
+    except (jinja2.TemplateError, TypeError) as error:
+        raise ValueError(f"This model's chat template refuses the chat ({error}). Change its messages.") from error
+    return list(ids)
+
+
 @dataclass(frozen=True)
 class Speaker:
     """A model with its tokenizer and the arguments of its chat template."""
@@ -79,8 +151,7 @@ class Speaker:
     ) -> "Speaker":
         """Load `model` if it is a name or a folder, and its tokenizer unless one is given."""
         if isinstance(model, str | os.PathLike):
-            if os.fspath(model).startswith((".", "/", "~")) and not os.path.isdir(model):
-                raise FileNotFoundError(f"There is no model folder {model}. Check its path, or give a Hub name.")
+            check_folder(model)
             model, own = load_model(os.fspath(model), device, dtype, trust_remote_code)
             tokenizer = own if tokenizer is None else tokenizer
         elif (device, dtype) != ("auto", "auto"):
@@ -89,13 +160,29 @@ class Speaker:
             if not model.name_or_path:
                 raise ValueError("This model was not loaded from a name or a folder. Pass its `tokenizer`.")
             tokenizer = load_tokenizer(model.name_or_path, trust_remote_code)
-        if template_args and not Vocabulary(tokenizer).template:
-            raise ValueError("This model has no chat template to take arguments. Leave out --template-arg.")
+        check_template_args(Vocabulary(tokenizer), template_args)
         return cls(model, tokenizer, template_args or {})
 
     @property
     def name(self) -> str:
         return self.model.name_or_path or ""
+
+    @property
+    def positions(self) -> int:
+        return position_limit(self.model)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The model's own generation config as JSON types. It applies wherever a call is silent."""
+        return dict(json.loads(self.model.generation_config.to_json_string(), parse_constant=str))
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.dtype
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -112,37 +199,8 @@ class Speaker:
         stored = {name: value for name, value in vars(self.model.generation_config).items() if value is not None}
         return sampling_of({**STOCK_SAMPLING, **stored, **options})
 
-    def check_length(self, prompt_ids: Sequence[int]) -> None:
-        if len(prompt_ids) >= (limit := position_limit(self.model)):
-            raise ValueError(
-                f"the prompt has {len(prompt_ids):,} tokens, and the model has only {limit:,} positions. Shorten it, "
-                "or remove the row."
-            )
-
     def prompt_ids(self, chat: Chat, tools: Tools = ()) -> list[int]:
-        """The tokens that ask for the next turn of `chat`, with thinking switched on."""
-        template = self.vocabulary.template
-        if tools and "tools" not in template and (template or not self.vocabulary.has_chat_format):
-            raise ValueError("This model's chat template has no place for tools. Use another model, or remove them.")
-        if not self.vocabulary.has_chat_format:
-            if len(chat) > 1:
-                raise ValueError(
-                    "This model has no chat template, so it takes one question, with no system message or earlier "
-                    "turns. Use its instruct version for those."
-                )
-            return list(self.tokenizer.encode(chat[0]["content"] + "\n"))
-        # mistral-common has its chat format in code, and takes no arguments for it.
-        arguments: dict[str, Any] = {"enable_thinking": True, **self.template_args} if template else {}
-        if tools:
-            arguments["tools"] = list(tools)
-        messages = [_as_template_takes(message, template) for message in chat]
-        try:
-            ids: Any = self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=False, **arguments
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ValueError(f"This model's chat template refuses the chat ({error}). Change its messages.") from error
-        return list(ids)
+        return prompt_ids(self.vocabulary, chat, self.template_args, tools)
 
     def prompt(self, chat: Chat) -> str:
         return self.vocabulary.decode(self.prompt_ids(chat))
@@ -158,12 +216,15 @@ class Speaker:
         return {name: torch.tensor(rows, device=self.model.device) for name, rows in batch.items()}
 
     def traces(self, inputs: Mapping[str, Any], **options: Any) -> list[CoptTrace]:
-        """Run CopT on `inputs`. Unless told otherwise it may fill `DEFAULT_MAX_NEW_TOKENS` or the model's positions."""
+        """Run CopT on `inputs`. Unless told otherwise it may fill `DEFAULT_MAX_NEW_TOKENS` or the model's positions.
+
+        `options` are those of `generate`, and `allowed_tokens`: the only ones for drafts and answers.
+        """
         if "max_new_tokens" not in options and "max_length" not in options:
             positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-            # Half of what is left, because a rejected draft takes up positions too.
-            room = (positions - inputs["input_ids"].shape[1]) // 2 if positions else 0
-            options["max_new_tokens"] = room if 0 < room < DEFAULT_MAX_NEW_TOKENS else DEFAULT_MAX_NEW_TOKENS
+            options["max_new_tokens"] = default_budget(positions, inputs["input_ids"].shape[1])
+        if (allowed := options.pop("allowed_tokens", None)) is not None:
+            options["prefix_allowed_tokens_fn"] = lambda *_: allowed
         generate: Any = self.model.generate
         output = generate(
             **inputs, custom_generate="copt", tokenizer=self.tokenizer, return_dict_in_generate=True, **options

@@ -1,11 +1,12 @@
 """Flags that `eval` and `calibrate` share."""
 
 import argparse
+import json
 
 from hf_copt.common.terminal import printable
 from hf_copt.evaluation.graders.grader import GRADERS
 from hf_copt.evaluation.problems.choices import CHOICE_NUMBERS
-from hf_copt.evaluation.running.job import DEFAULT_BATCH_SIZE
+from hf_copt.evaluation.running.job import DEFAULT_BATCH_SIZES
 from hf_copt.evaluation.running.workers import Workers
 
 
@@ -33,7 +34,9 @@ def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     group.add_argument("--answer-regex", metavar="REGEX", help="grade only its last match, or that match's group")
     group = parser.add_argument_group("running")
     group.add_argument("--gates", nargs="+", metavar="NAME", help="the gates that score each draft (default: all)")
-    halves = f"halves when memory runs out (default: {DEFAULT_BATCH_SIZE})"
+    group.add_argument("--backend", choices=DEFAULT_BATCH_SIZES, help="what runs the model (default: transformers)")
+    group.add_argument("--engine-args", type=json.loads, metavar="JSON", help="for vllm: more arguments of vllm.LLM")
+    halves = "halves when memory runs out (default: {transformers}; with vllm, {vllm})".format(**DEFAULT_BATCH_SIZES)
     group.add_argument("--batch-size", type=int, metavar="N", help=halves)
     group.add_argument("--no-progress", action="store_const", const=False, dest="progress", help="print results only")
 

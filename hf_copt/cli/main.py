@@ -14,7 +14,8 @@ COMMANDS = {
     "chat": "hold a conversation",
     "eval": "compare CopT with thinking always, never, or by other gates, on your prompts",
     "calibrate": "choose the gate and tau_a for your prompts, by a bound on the risk or a share that thinks",
-    "bench": "time CopT against stock generate",
+    "serve": "start vLLM's OpenAI-compatible server, with CopT behind its chat completions",
+    "bench": "time CopT against stock generate or plain vLLM",
     "recipe": "build a self-contained Hub recipe, upload it, or attach it to a model",
 }
 
@@ -32,7 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"hf_copt.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    args, others = parser.parse_known_args(argv)
+    if "vllm_flags" in args:
+        args.vllm_flags = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot spell.
     try:

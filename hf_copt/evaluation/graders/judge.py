@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_copt.core.formats.turns import SELF_CHECK_ANSWERS
 from hf_copt.evaluation.graders.grader import Pair
-from hf_copt.prompting import Speaker
+from hf_copt.prompting import Backend
 
 # The task comes first, so that a batch reads it once.
 PROMPT = """Do the two replies give the same final answer to the question? Ignore wording and working.
@@ -56,7 +56,7 @@ class Judge:
     Of CopT's `options`, it takes only those that say how the model marks its thinking.
     """
 
-    def __init__(self, speaker: Speaker, options: Mapping[str, Any]) -> None:
+    def __init__(self, speaker: Backend, options: Mapping[str, Any]) -> None:
         self._speaker = speaker
         self._options = {name: options[name] for name in _FORMAT_OPTIONS if name in options} | _ONE_TOKEN
         yes, no = (speaker.vocabulary.encode(word) for word in SELF_CHECK_ANSWERS)
@@ -67,7 +67,7 @@ class Judge:
     def same(self, prompts: Sequence[str]) -> list[bool]:
         """The verdict on each of a batch of `judge_prompt`s."""
         inputs = self._speaker.inputs([[{"role": "user", "content": prompt}] for prompt in prompts])
-        traces = self._speaker.traces(inputs, prefix_allowed_tokens_fn=lambda *_: self._allowed, **self._options)
+        traces = self._speaker.traces(inputs, allowed_tokens=self._allowed, **self._options)
         picked = [next((token for token in reversed(t.raw_ids) if token in self._allowed), None) for t in traces]
         if None in picked:
             raise ValueError("the judge gave no verdict, as its positions ran out. Name another with --judge-model.")

@@ -14,7 +14,7 @@ from hf_copt.core.trace import CoptTrace
 from hf_copt.evaluation.problems import Problem
 from hf_copt.evaluation.running.settings import Settings, Threshold
 from hf_copt.evaluation.running.timing import RowClock, Times
-from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, Speaker
+from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, Backend
 
 # A draft of one token that is rejected and removed leaves stock thinking from the open marker.
 ALWAYS_THINK = {"show_draft": "never", "draft_max_new_tokens": 1, "tau_a": -math.inf}
@@ -47,7 +47,7 @@ class Reply:
         return bool(self.trace.scores) or self.trace.verdict == "too_short"
 
 
-def scored_gates(speaker: Speaker, config: CoptConfig, settings: Settings) -> list[str]:
+def scored_gates(speaker: Backend, config: CoptConfig, settings: Settings) -> list[str]:
     """The built-in gates that score each draft, whichever is in force."""
     if settings.gates is not None:
         return settings.gates
@@ -61,12 +61,12 @@ class Batch:
     def __init__(
         self,
         problems: Sequence[Problem],
-        speaker: Speaker,
+        speaker: Backend,
         settings: Settings,
         config: CoptConfig,
     ) -> None:
         self._problems, self._speaker, self._settings = problems, speaker, settings
-        self._sampled = bool(settings.generation.get("do_sample", speaker.model.generation_config.do_sample))
+        self._sampled = speaker.sampling(settings.generation)["do_sample"]
         self._config = config
 
     def results(self) -> list[dict[str, Any]]:

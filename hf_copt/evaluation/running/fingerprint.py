@@ -5,14 +5,15 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 
-from hf_copt.prompting import ModelSource, Speaker
+from hf_copt.prompting import Backend, ModelSource, Speaker
+from hf_copt.serving.speaker import VllmSpeaker
 
 WEIGHT_SAMPLE_BYTES = 1 << 20
 CHECKSUM_BLOCK = 4096
@@ -55,9 +56,19 @@ def files_stamp(name: str) -> str | None:
     return hashed([[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in files])
 
 
-def fingerprint(speaker: Speaker) -> dict[str, str]:
+def fingerprint(speaker: Backend) -> dict[str, str]:
     """A hash of each part of a loaded model that decides its replies, by the part's name."""
-    model, weights = speaker.model, hashlib.sha256()
+    shared = {
+        "generation config": hashed(_essential(speaker.defaults)),
+        "tokenizer": hashed([speaker.vocabulary.template, speaker.vocabulary.tokenizer.get_vocab()]),
+    }
+    if isinstance(speaker, Speaker):
+        return _model_parts(speaker.model) | shared
+    return {part: hashed(value) for part, value in cast(VllmSpeaker, speaker).identity().items()} | shared
+
+
+def _model_parts(model: Any) -> dict[str, str]:
+    weights = hashlib.sha256()
     for name, value in model.state_dict().items():
         weights.update(name.encode())
         for checksums in _checksums(value):
@@ -71,21 +82,14 @@ def fingerprint(speaker: Speaker) -> dict[str, str]:
         "weights": weights.hexdigest()[:16],
         "adapters": hashed(adapters),
         "config": hashed(_essential(json.loads(model.config.to_json_string()))),
-        "generation config": hashed(_essential(model_defaults(speaker))),
-        "tokenizer": hashed([speaker.vocabulary.template, speaker.tokenizer.get_vocab()]),
     }
 
 
-def model_defaults(speaker: Speaker) -> dict[str, Any]:
-    """The model's own generation config, which applies wherever the settings are silent."""
-    return dict(json.loads(speaker.model.generation_config.to_json_string(), parse_constant=str))
-
-
-def changed_parts(run: Mapping[str, Any], speaker: Speaker) -> list[str]:
+def changed_parts(run: Mapping[str, Any], speaker: Backend) -> list[str]:
     """The parts in which a model differs from that of `run`. Without a fingerprint, a run knows only one part."""
     if stored := run.get("fingerprint"):
         return [part for part, value in fingerprint(speaker).items() if stored.get(part) != value]
-    defaults = model_defaults(speaker)
+    defaults = speaker.defaults
     return ["generation config"] * (_essential(run.get("model_defaults", defaults)) != _essential(defaults))
 
 

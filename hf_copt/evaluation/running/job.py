@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,9 +23,11 @@ from hf_copt.evaluation.problems.survey import ROLES
 from hf_copt.evaluation.running.fingerprint import files_stamp, hashed, identify_model
 from hf_copt.evaluation.running.settings import METHODS, Settings, as_list, chosen_methods, thresholds
 from hf_copt.evaluation.running.workers import Workers
-from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, ModelSource, Speaker, split_options
+from hf_copt.prompting import DEFAULT_MAX_NEW_TOKENS, Backend, ModelSource, Speaker, split_options
+from hf_copt.serving.speaker import vllm_loader
 
-DEFAULT_BATCH_SIZE = 8
+# By back end. vLLM schedules a batch itself, and needs many prompts to keep an accelerator busy.
+DEFAULT_BATCH_SIZES = {"transformers": 8, "vllm": 1024}
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,10 @@ class Source:
 
     name: str | None
     tokenizer: PreTrainedTokenizerBase | None
-    load: Callable[[], Speaker]
+    load: Callable[[], Backend]
 
     @cached_property
-    def speaker(self) -> Speaker:
+    def speaker(self) -> Backend:
         return self.load()
 
     def stamp(self) -> str | None:
@@ -97,7 +99,9 @@ def prepare(
     judge_model: ModelSource | None = None,
     answer_regex: str | None = None,
     seed: int = 0,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    backend: str = "transformers",
+    engine_args: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
     progress: bool = True,
     tokenizer: PreTrainedTokenizerBase | None = None,
     template_args: Mapping[str, Any] | None = None,
@@ -110,6 +114,9 @@ def prepare(
     reading = DataOptions(
         **{field.name: options.pop(field.name) for field in fields(DataOptions) if field.name in options}
     )
+    one_of("backend", backend, DEFAULT_BATCH_SIZES)
+    if engine_args is not None and backend != "vllm":
+        raise ValueError("--engine-args has no effect without --backend vllm. Add that.")
     config, generation = split_options(options)
     copt = config.to_dict()
     tau_a, preset_tau_r = copt.pop("tau_a", None), copt.pop("tau_r", None)
@@ -154,6 +161,7 @@ def prepare(
         gates=None if gates is None else [gate for gate in GATES if gate in as_list(gates)],
         gate_function=function_name(function) if callable(function) else None,
         drafts_only=drafts_only,
+        backend=backend,
     )
     workers = Workers.join(device)
 
@@ -162,17 +170,27 @@ def prepare(
         how = (device if name is None else workers.device, dtype, trust_remote_code)
         return Source(name, tokenizer, partial(Speaker.open, model, tokenizer, template_args, *how))
 
+    evaluated = source(model, tokenizer, template_args, device, dtype)
+    if backend == "vllm":
+        if evaluated.name is None or tokenizer is not None or device != "auto" or workers.count > 1:
+            raise ValueError(
+                "With --backend vllm, give the model by name, and leave out `tokenizer`, --device and accelerate. For "
+                """several GPUs, pass --engine-args '{"tensor_parallel_size": 2}'."""
+            )
+        loading = {"dtype": dtype, "trust_remote_code": trust_remote_code, "engine_args": engine_args or {}}
+        load = vllm_loader(evaluated.name, template_args or {}, given, settings.gates, generation, **loading)
+        evaluated = replace(evaluated, load=load)
     return Job(
         problems=problems,
         grader=grading,
         settings=settings,
-        model=source(model, tokenizer, template_args, device, dtype),
+        model=evaluated,
         judge=None if judge_model is None else source(judge_model, None, None, "auto", "auto"),
         copt=given,
         tau_a=None if tau_a is None else float(tau_a),
         calibrated_for=calibrated_for,
         cautions=_cautions(problems, reading, guessed=graded and grader == "auto" and answer_regex is None),
-        batch_size=whole_number("batch_size", batch_size, 1),
+        batch_size=whole_number("batch_size", DEFAULT_BATCH_SIZES[backend] if batch_size is None else batch_size, 1),
         progress=progress,
         trust_remote_code=trust_remote_code,
         workers=workers,

@@ -13,13 +13,13 @@ from hf_copt.core.config import CoptConfig, gate_name
 from hf_copt.core.validation import stored_threshold
 from hf_copt.evaluation.problems import Problem
 from hf_copt.evaluation.running.attempts import Batch
-from hf_copt.evaluation.running.fingerprint import changed_parts, fingerprint, model_defaults
+from hf_copt.evaluation.running.fingerprint import changed_parts, fingerprint
 from hf_copt.evaluation.running.grading import grade
 from hf_copt.evaluation.running.job import Job
 from hf_copt.evaluation.running.judging import check_judge
 from hf_copt.evaluation.running.memory import Shrinking
 from hf_copt.evaluation.running.store import RUN_VERSION, RunFolder, versions
-from hf_copt.prompting import Speaker
+from hf_copt.prompting import Backend, check_length
 
 STANDARDS = {
     "answers": "the data's answers",
@@ -77,7 +77,7 @@ def _start(job: Job, folder: RunFolder, config: CoptConfig) -> None:
     folder.note(
         format_version=RUN_VERSION,
         hardware=_hardware(speaker, job),
-        model_defaults=model_defaults(speaker),
+        model_defaults=speaker.defaults,
         in_force=_in_force(config) | {"sampling": sampling},
         fingerprint=fingerprint(speaker),
         model_files=job.model.stamp(),
@@ -88,7 +88,7 @@ def _check_prompts(job: Job) -> None:
     """Find a prompt that the model cannot take now, and not after hours."""
     for problem in job.problems:
         try:
-            job.model.speaker.check_length(job.model.speaker.prompt_ids(problem.messages, problem.tools))
+            check_length(job.model.speaker, job.model.speaker.prompt_ids(problem.messages, problem.tools))
         except ValueError as error:
             raise ValueError(f"{problem.place}: {error}") from error
 
@@ -140,13 +140,13 @@ def _results(job: Job, config: CoptConfig, done: Container[int]) -> Iterator[lis
                     yield new
 
 
-def _hardware(speaker: Speaker, job: Job) -> dict[str, Any]:
-    device = speaker.model.device
+def _hardware(speaker: Backend, job: Job) -> dict[str, Any]:
+    device = speaker.device
     return {
         "device": torch.cuda.get_device_name(device)
         if device.type == "cuda"
         else f"{device.type} ({platform.machine()})",
-        "dtype": str(speaker.model.dtype).removeprefix("torch."),
+        "dtype": str(speaker.dtype).removeprefix("torch."),
         "threads": torch.get_num_threads(),
         "processes": job.workers.count,
         "batch_size": job.batch_size,

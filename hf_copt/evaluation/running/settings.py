@@ -46,6 +46,7 @@ class Settings:
     gates: list[str] | None = None
     gate_function: str | None = None
     drafts_only: bool = False
+    backend: str = "transformers"
 
     def __post_init__(self) -> None:
         whole_number("seed", self.seed, 0)

@@ -1,0 +1,129 @@
+"""From CopT's options to the command line and the environment of `vllm serve`."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from hf_copt.common.functions import load_function
+from hf_copt.core.config import CoptConfig
+from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.rows.rules import Rules
+from hf_copt.core.rows.setup import make_row
+from hf_copt.core.share import ThinkShare
+from hf_copt.prompting import check_folder, prompt_ids
+from hf_copt.serving.server.plugin import SETTINGS, Endpoint
+from hf_copt.serving.service import needs_extension, resolve
+from hf_copt.serving.worker.support import EXTENSION, check_version, require_vllm
+
+# vLLM's reasoning parser for each format. For the others CopT parts the thinking from the answer itself.
+REASONING_PARSERS = {
+    **dict.fromkeys(("qwen3", "qwen3_5", "smollm3"), "qwen3"),
+    **{name: name for name in ("deepseek_r1", "gemma4", "kimi_k2", "minimax_m2", "mistral", "olmo3", "seed_oss")},
+    "deepseek_v3_1": "deepseek_v3",
+    "glm4_5": "glm45",
+    "glm4_7": "glm47",
+    "gpt_oss": "openai_gptoss",
+    "nemotron_3": "nemotron_v3",
+}
+_PLUGIN_GROUPS = ("general", "platform", "io_processor", "stat_logger")
+
+
+def live_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags' JSON values, with `think_share` and a gate's `FILE.py:NAME` turned into objects."""
+    live = dict(options)
+    if "think_share" in live:
+        if "tau_a" in live:
+            raise ValueError("--think-share moves the threshold by itself. Leave out --tau-a.")
+        live["tau_a"] = ThinkShare(live.pop("think_share"))
+    if ":" in live.get("gate", ""):
+        live["gate"] = load_function(live["gate"], "--gate", "draft")
+    return live
+
+
+def serve_command(
+    model: str, options: Mapping[str, Any], extension: bool | None, flags: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """The command and the environment variables to add. Without a choice, the `extension` is used if it is needed."""
+    require_vllm()
+    if not entry_points(group="vllm.endpoint_plugins", name=Endpoint.name):
+        raise ImportError('vLLM cannot find hf-copt\'s plugin. Install the package again: pip install "hf-copt[vllm]".')
+    given = _read_flags(flags)
+    if given.grpc or os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
+        raise ValueError("--grpc and VLLM_USE_RUST_FRONTEND load no plugins, so CopT would not run. Turn that off.")
+    config, format_name = _inspect(model, live_options(options), given)
+    if extension is False and needs_extension(config):
+        raise ValueError(
+            "gate='kappa' and show_draft='adaptive' need the worker extension. Drop --no-worker-extension, or pass "
+            "--gate logprob, entropy, self_check or mixed."
+        )
+    own, settings = [], {"options": options, "private_embeddings": False}
+    if extension or needs_extension(config):
+        check_version()
+        if given.worker_extension_cls:
+            raise ValueError("vLLM takes one worker extension, and CopT needs its own. Drop --worker-extension-cls.")
+        own += ["--worker-extension-cls", EXTENSION]
+        if not (given.enforce_eager or given.enable_prompt_embeds):
+            own.append("--enable-prompt-embeds")
+            settings["private_embeddings"] = True
+    if given.reasoning_parser is None and format_name in REASONING_PARSERS:
+        own += ["--reasoning-parser", REASONING_PARSERS[format_name]]
+    if given.default_chat_template_kwargs is None and format_name != "plain":
+        own += ["--default-chat-template-kwargs", json.dumps({"enable_thinking": True})]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *own, *flags]
+    return command, {SETTINGS: json.dumps(settings), "VLLM_PLUGINS": _plugins()}
+
+
+def _read_flags(flags: Sequence[str]) -> argparse.Namespace:
+    """Those of vLLM's flags that bear on ours, from its `--config` file too."""
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = argparse.ArgumentParser(prog="hf-copt serve", add_help=False, allow_abbrev=False)
+    for name in ("config", "tokenizer", "revision", "chat-template", "reasoning-parser", "worker-extension-cls"):
+        parser.add_argument(f"--{name}")
+    parser.add_argument("--default-chat-template-kwargs", type=json.loads)
+    for name in ("trust-remote-code", "enforce-eager", "enable-prompt-embeds", "grpc"):
+        parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction)
+
+    def parse(words: Sequence[str]) -> argparse.Namespace:
+        dashed = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in words]  # as vLLM does
+        return parser.parse_known_args(dashed)[0]
+
+    given = parse(flags)
+    return parse([*FlexibleArgumentParser().load_config_file(given.config), *flags]) if given.config else given
+
+
+def _inspect(model: str, options: Mapping[str, Any], given: argparse.Namespace) -> tuple[CoptConfig, str]:
+    """The options in force and the name of the thinking format, so that a mistake shows before the weights load."""
+    from vllm.transformers_utils.config import get_config, try_get_generation_config
+
+    check_folder(model)
+    loading = {"revision": given.revision, "trust_remote_code": bool(given.trust_remote_code)}
+    tokenizer = AutoTokenizer.from_pretrained(given.tokenizer or model, **loading)
+    if template := given.chat_template:
+        tokenizer.chat_template = template if "{" in template else Path(template).read_text()
+    vocabulary = Vocabulary(tokenizer)
+    stored = try_get_generation_config(model, **loading)
+    config = resolve(model, vocabulary, stored.to_diff_dict() if stored else {}, options)
+    model_type = get_config(model, **loading).get_text_config(decoder=True).model_type
+    rules = Rules(config=config, vocabulary=vocabulary, max_new_tokens=1, end_ids=(), model_type=model_type)
+    prompt = prompt_ids(vocabulary, [{"role": "user", "content": "?"}], given.default_chat_template_kwargs or {})
+    markers = make_row(0, prompt, rules, 1).markers
+    replaced = config.restart_think_text or config.restart_end_think_text
+    return config, "custom" if markers is None or replaced else markers.format.name
+
+
+def _plugins() -> str:
+    """An endpoint plugin must be named in `VLLM_PLUGINS`, which then shuts out every plugin that it does not name."""
+    if (chosen := os.environ.get("VLLM_PLUGINS")) is not None:
+        names = [*filter(None, chosen.split(",")), "hf_copt_cache"]
+    else:
+        names = [point.name for group in _PLUGIN_GROUPS for point in entry_points(group=f"vllm.{group}_plugins")]
+    return ",".join(dict.fromkeys([*names, Endpoint.name]))
