@@ -90,14 +90,18 @@ def peak_mib(runs: Sequence[Measurement]) -> dict[str, float]:
     }
 
 
-def describe_machine(model: Any) -> dict[str, Any]:
-    if model.device.type == "cuda":
-        name = torch.cuda.get_device_name(model.device)
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
     else:
         cpuinfo = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
         name = next(iter(re.findall(r"model name\s*: (.*)", cpuinfo)), platform.machine())
+    return f"{device} ({name})"
+
+
+def describe_machine(model: Any) -> dict[str, Any]:
     return {
-        "device": f"{model.device} ({name})",
+        "device": describe_device(model.device),
         "threads": torch.get_num_threads(),
         "dtype": str(model.dtype).removeprefix("torch."),
         "attention": model.config._attn_implementation,

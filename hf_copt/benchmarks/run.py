@@ -8,6 +8,7 @@ from hf_copt.benchmarks.documents import PassKey, compare_documents
 from hf_copt.benchmarks.int8 import CacheTest, compare_caches
 from hf_copt.benchmarks.measure import describe_machine
 from hf_copt.benchmarks.models import random_model
+from hf_copt.benchmarks.serving import Traffic, compare_serving
 from hf_copt.common.loading import load_model
 from hf_copt.core.validation import one_of, whole_number
 
@@ -17,6 +18,7 @@ MODES: dict[str, tuple[Any, Any]] = {
     "decode": (Workload, compare_decoding),
     "document": (PassKey, compare_documents),
     "int8": (CacheTest, compare_caches),
+    "vllm": (Traffic, compare_serving),
 }
 
 
@@ -33,7 +35,7 @@ def bench(
     """Run `hf-copt bench`, and return its report. The arguments are its flags; `text` is the prose, not its file."""
     one_of("mode", mode, MODES)
     kind, compare = MODES[mode]
-    text = [settings.pop("text")] if "text" in settings and mode != "decode" else []
+    text = [settings.pop("text")] if "text" in settings and mode in ("document", "int8") else []
     types = {option.name: option.type for option in fields(kind)}
     for name, value in settings.items():
         flag = "--" + name.replace("_", "-")
@@ -43,6 +45,10 @@ def bench(
             whole_number(flag, value, 0 if name in ("recent_window", "window_overlap") else 1)
         elif name.endswith("cache"):
             one_of(flag, value, CACHES)
+    if mode == "vllm":
+        if random_weights or device != "auto":
+            raise ValueError("vLLM loads the model and picks the device. Drop --random-weights and --device.")
+        return compare_serving(model, dtype, trust_remote_code, Traffic(**settings))
     loaded, tokenizer = (random_model if random_weights else load_model)(model, device, dtype, trust_remote_code)
     machine = {"model": model + (" (random weights)" if random_weights else ""), **describe_machine(loaded)}
     return {"machine": machine, **compare(loaded, tokenizer, kind(**settings), *text)}

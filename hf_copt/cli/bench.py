@@ -10,20 +10,22 @@ from hf_copt.benchmarks.run import CACHES, DEFAULT_MODEL, MODES, bench
 from hf_copt.cli.flags import given, read_text
 from hf_copt.common.loading import DTYPES
 from hf_copt.common.terminal import printable
+from hf_copt.core.gates import GATES
 from hf_copt.engine.cache.int8_store import GRANULARITIES
 
 EXAMPLES = """examples:
   hf-copt bench --batch-size 8
   hf-copt bench --model qwen3-8b --random-weights --device cuda --cache static --stock-cache static
   hf-copt bench --mode document --document-tokens 8000 --window-size 512 --trials 2
-  hf-copt bench --mode int8 --text book.txt"""
+  hf-copt bench --mode int8 --text book.txt
+  hf-copt bench --mode vllm --gate logprob --engine-args '{"max_model_len": 512}'"""
 
 _COUNTS = {
-    "batch_size": "decode: rows in the batch (1)",
-    "new_tokens": "decode: steps after the skip marker (192)",
-    "draft_cap": "decode: the draft's length; a chunk is a quarter of it (64)",
+    "batch_size": "decode: rows in the batch (1); vllm: requests at once (16)",
+    "new_tokens": "decode, vllm: steps after the skip marker (192)",
+    "draft_cap": "decode, vllm: the draft's length; a chunk is a quarter of it (64)",
     "context": "decode: tokens in each prompt (a short question); int8: tokens in the cache (2048)",
-    "repeats": "decode, int8: timed runs of each method (3)",
+    "repeats": "decode, int8, vllm: timed runs of each method (3)",
     "document_tokens": "document: its length (2048)",
     "window_size": "document: tokens in a window (256)",
     "window_overlap": "document: tokens that neighbouring windows share (0)",
@@ -51,13 +53,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, summary in _COUNTS.items():
         parser.add_argument("--" + name.replace("_", "-"), type=int, metavar="N", help=summary)
     switch: dict[str, Any] = {"action": "store_true", "default": None}
-    parser.add_argument("--greedy", **switch, help="decode: choose greedily instead of sampling")
+    parser.add_argument("--greedy", **switch, help="decode, vllm: choose greedily instead of sampling")
     parser.add_argument("--score-draft", **switch, help="decode: end each draft at the cap, so that it is scored")
     parser.add_argument("--straddle", **switch, help="document: hide each key across the end of a window")
     parser.add_argument("--cache", choices=CACHES, help="decode: CopT's cache (dynamic)")
     parser.add_argument("--stock-cache", choices=CACHES, help="decode: stock generate's cache (dynamic)")
     parser.add_argument("--baselines", action=argparse.BooleanOptionalAction, help="document: run stock generate too")
     parser.add_argument("--granularity", choices=GRANULARITIES, help="int8: what shares a scale (token)")
+    parser.add_argument("--gate", choices=GATES, help="vllm: the draft's score (kappa)")
+    parser.add_argument("--show-draft", choices=("never", "adaptive"), help="vllm: while thinking (never)")
+    parser.add_argument("--think-share", type=float, metavar="X", help="vllm: the share of drafts rejected (0.5)")
+    parser.add_argument("--engine-args", type=json.loads, metavar="JSON", help="vllm: more arguments of vllm.LLM")
     parser.add_argument("--text", type=Path, metavar="FILE", help="document, int8: UTF-8 prose to use")
 
 
