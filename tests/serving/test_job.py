@@ -1,0 +1,145 @@
+"""Jobs on the public interfaces, without vLLM: a transformers model answers each request from its tokens alone."""
+
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+from testbed import EASY, HARD, SMOL, encode, load, run
+from vllm_support import assert_same_trace
+
+from hf_copt.serving.scoring import least_entropy
+from hf_copt.serving.service import Service
+
+PARAMS = {
+    **dict.fromkeys(("seed", "logprobs", "logit_bias", "extra_args", "watermarking", "thinking_token_budget")),
+    **dict.fromkeys(
+        ("structured_outputs", "allowed_token_ids", "repetition_detection", "trace_decode_token_ids", "stream_interval")
+    ),
+    **dict.fromkeys(("prompt_logprobs", "prompt_logprob_token_ids", "logprob_token_ids")),
+    **dict.fromkeys(("temperature", "top_k", "min_p", "presence_penalty", "frequency_penalty", "min_tokens"), 0),
+    "n": 1,
+    "top_p": 1,
+    "repetition_penalty": 1,
+    "ignore_eos": False,
+    "max_tokens": 160,
+    "stop": [],
+    "stop_token_ids": [],
+    "bad_words": [],
+}
+
+
+def service_for(name):
+    model, tokenizer = load(name)
+    described = SimpleNamespace(
+        model=name,
+        max_model_len=512,
+        max_logprobs=20,
+        logprobs_mode="raw_logprobs",
+        hf_text_config=model.config.get_text_config(),
+        get_vocab_size=lambda: model.config.get_text_config().vocab_size,
+        try_get_generation_config=model.generation_config.to_diff_dict,
+    )
+    config = SimpleNamespace(
+        model_config=described,
+        parallel_config=SimpleNamespace(worker_extension_cls=""),
+        scheduler_config=SimpleNamespace(max_num_seqs=4),
+    )
+    return Service(config, tokenizer)
+
+
+def entries(logprobs, token, top, named=()):
+    ids = [token, *logprobs.topk(top).indices.tolist(), *named]
+    return {own: SimpleNamespace(logprob=float(logprobs[own])) for own in ids}
+
+
+@torch.no_grad()
+def answer(model, step):
+    """Greedy outputs, one token at a time."""
+    params, ids = step.params, step.ids
+    for count in range(1, params["max_tokens"] + 1):
+        out = model(torch.tensor([ids]), use_cache=False)
+        logprobs, scores = out.logits[0].log_softmax(-1), out.logits[0, -1].clone()
+        for token, bias in (params.get("logit_bias") or {}).items():
+            scores[token] += bias
+        if count <= params.get("min_tokens", 0):
+            scores[params["stop_token_ids"]] = -math.inf
+        token = max(params.get("allowed_token_ids") or range(len(scores)), key=scores.tolist().__getitem__)
+        top, named, read = params.get("logprobs"), params.get("logprob_token_ids", ()), params.get("prompt_logprobs")
+        chosen = None if top is None and not named else [entries(logprobs[-1], token, top or 0, named)]
+        yield SimpleNamespace(
+            outputs=[SimpleNamespace(token_ids=[token], logprobs=chosen, finish_reason=None)],
+            prompt_logprobs=read is None or [entries(*pair, read) for pair in zip(logprobs, ids[1:], strict=False)],
+            finished=count == params["max_tokens"] or token in params.get("stop_token_ids", ()),
+            num_cached_tokens=0,
+        )
+        ids = [*ids, token]
+
+
+def served(name, question, options, **params):
+    """The trace as a dict, and how many requests it took."""
+    model, tokenizer = load(name)
+    service, prompt = service_for(name), encode(tokenizer, [question])["input_ids"][0].tolist()
+    (job,) = service.jobs(prompt, SimpleNamespace(**PARAMS | params), service.config(options))
+    requests = 0
+    for step in job.steps():
+        assert step.marks is None
+        requests += 1
+        next(output for output in answer(model, step) if not step.take(output))
+    return job.row.trace().to_dict(), requests
+
+
+@pytest.mark.parametrize(("question", "tau_a", "requests"), [(EASY, 0.01, 1), (HARD, 0.001, 2)])
+def test_a_reply_equals_that_of_generate_and_takes_one_or_two_requests(name, question, tau_a, requests):
+    options = {"gate": "logprob", "tau_a": tau_a}
+    trace, sent = served(name, question, options)
+    assert_same_trace(trace, run(name, [question], **options).traces[0])
+    assert sent == requests
+
+
+@pytest.mark.parametrize(
+    ("options", "params", "arguments"),
+    [
+        ({"max_thinking_tokens": 5}, {}, {}),
+        ({}, {"thinking_token_budget": 5}, {"max_thinking_tokens": 5}),
+        ({"draft_max_new_tokens": 4, "task_type": "math"}, {}, {}),
+        ({"ensure_answer": False}, {"max_tokens": 40}, {"max_new_tokens": 40}),
+        ({}, {"stop": [" is"]}, {"stop_strings": [" is"]}),
+        ({"tau_a": math.inf}, {"min_tokens": 40}, {"min_new_tokens": 40}),
+        ({}, {"logit_bias": {146: 40.0}, "max_tokens": 90}, {"sequence_bias": [[[146], 40.0]], "max_new_tokens": 90}),
+        ({}, {"logit_bias": {145: 40.0}}, {"sequence_bias": [[[145], 40.0]]}),
+    ],
+    ids=str,
+)
+def test_budgets_stops_and_vetoes_equal_those_of_generate(options, params, arguments):
+    options = {"gate": "logprob", "tau_a": -1.0} | options
+    want = run("qwen3", [HARD], tokenizer=load("qwen3")[1], **options, **arguments).traces[0]
+    assert_same_trace(served("qwen3", HARD, options, **params)[0], want)
+
+
+def test_a_constrained_draft_is_scored_by_its_raw_log_probabilities():
+    options, allowed = {"gate": "logprob", "tau_a": -1.0}, load("qwen3")[1].encode("the answer is 7.<|im_end|>")
+    trace, _ = served("qwen3", EASY, options, allowed_token_ids=allowed)
+    assert_same_trace(trace, run("qwen3", [EASY], prefix_allowed_tokens_fn=lambda *_: allowed, **options).traces[0])
+    assert trace["score"] > 0.1
+
+
+def test_the_self_check_equals_that_of_generate_and_the_entropy_is_a_little_less():
+    options, question = {"gate": "mixed", "tau_a": math.inf}, "What is 2 + 2?"
+    scores = served(SMOL, question, options)[0]["scores"]
+    want = run(SMOL, [question], **options).traces[0].scores
+    assert scores["self_check"] == pytest.approx(want["self_check"], abs=1e-3)
+    assert 0.8 * want["entropy"] < scores["entropy"] <= want["entropy"]
+
+
+@pytest.mark.parametrize("size", [3, 20, 21, 500])
+def test_the_entropy_from_the_likeliest_tokens_is_a_bound_that_is_exact_with_all_of_them(size):
+    logprobs = torch.randn(size, generator=torch.Generator().manual_seed(size)).double().log_softmax(-1)
+    exact, least = float(-(logprobs.exp() * logprobs).sum()), least_entropy(entries(logprobs, 0, min(size, 20)))
+    assert least == pytest.approx(exact) if size <= 21 else least < exact
+
+
+@pytest.mark.parametrize("options", [{}, {"gate": "logprob", "show_draft": "adaptive"}], ids=str)
+def test_what_needs_the_worker_extension_is_refused_with_both_remedies(options):
+    with pytest.raises(ValueError, match=r"--worker-extension.*'logprob'"):
+        service_for("qwen3").config(options)
