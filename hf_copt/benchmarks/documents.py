@@ -106,11 +106,12 @@ def _trial(tokenizer: Any, test: PassKey, trial: int, source: str | None, device
 
 
 def _split_at_edge(tokenizer: Any, test: PassKey, before: str, needle: str, after: str) -> tuple[str, str]:
-    """The same text, parted where the needle will lie half on each side of the end of the nearest window."""
+    """The same text, parted so that the end of the nearest window will cut the needle's first key in two."""
     encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
     filler, length, at = encode(f"{before} {after}".strip()), len(encode(" " + needle)), len(encode(before))
     edges = [stop for _, stop in cut_windows(len(filler) + length, test.window_size, test.window_overlap)[:-1]]
     if not edges:
         raise ValueError("--straddle needs more than one window. Raise --document-tokens.")
-    cut = min(edges, key=lambda edge: abs(edge - at)) - length // 2
+    inside = NEEDLE.index("{") + 2
+    cut = min(edges, key=lambda edge: abs(edge - at)) - len(encode(" " + needle[:inside]))
     return tokenizer.decode(filler[:cut]).strip(), tokenizer.decode(filler[cut:]).strip()

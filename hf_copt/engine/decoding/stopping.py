@@ -144,9 +144,10 @@ def _snapshot(value: Any, depth: int = SNAPSHOT_DEPTH) -> Any:
         return type(value)(map(inner, value)) if len(value) <= MAX_COPIED_ITEMS else value
     if isinstance(value, set | dict) or (hasattr(type(value), "__array__") and getattr(value, "ndim", 0) == 1):
         return value if len(value) > MAX_COPIED_ITEMS else value.clone() if isinstance(value, Tensor) else value.copy()
-    plain = type(value).__new__ is object.__new__ and not getattr(type(value), "__slots__", ())
+    kind: Any = type(value)
+    plain = kind.__new__ is object.__new__ and not getattr(kind, "__slots__", ())
     if plain and hasattr(value, "__dict__") and (depth == SNAPSHOT_DEPTH or isinstance(value, StoppingCriteria)):
-        twin = object.__new__(type(value))
+        twin = object.__new__(kind)
         vars(twin).update({name: inner(member) for name, member in vars(value).items()})
         return twin
     return value
