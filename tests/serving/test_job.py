@@ -43,6 +43,7 @@ def service_for(name):
     config = SimpleNamespace(
         model_config=described,
         parallel_config=SimpleNamespace(worker_extension_cls=""),
+        structured_outputs_config=SimpleNamespace(reasoning_parser=""),
         scheduler_config=SimpleNamespace(max_num_seqs=4),
     )
     return Service(config, tokenizer)

@@ -4,12 +4,10 @@ import gc
 import json
 import os
 import shutil
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import pytest
-from testbed import EASY, HARD, MIXED, MODELS, ROOT, run, sums
+from testbed import EASY, HARD, MIXED, MODELS, SMOL, run, sums
 from vllm_support import assert_as_recorded, assert_same_trace, cases_of, close
 
 import hf_copt
@@ -132,23 +130,6 @@ def test_evaluate_and_calibrate_give_what_they_give_on_transformers(tmp_path):
         hf_copt.evaluate(MODELS / "qwen3", data, tmp_path / "vllm", **options)
 
 
-def on_the_runner_of_gpus():
-    cases = [case for case in cases_of("qwen3") if case["options"]["tau_a"] > 0][:3]
-    with engine(MODELS / "qwen3", enable_prompt_embeds=True, max_num_seqs=4) as llm:
-        assert llm.collective_rpc(lambda worker: type(worker.model_runner).__name__) == ["CPUModelRunner"]
-        check_recorded(llm, cases, max_thinking_tokens=0, max_new_tokens=30)
-        options = {"show_draft": "adaptive", "tau_a": -1.0, "tau_r": -9.0, "max_new_tokens": 30, "ensure_answer": False}
-        (got,), (want,) = traces(llm, [EASY], **options), run("qwen3", [EASY], **options).traces
-        assert got.raw_ids == want.raw_ids
-        assert got.kappa_r[1:] == pytest.approx(want.kappa_r[1:], abs=3e-4)
-
-
-def test_the_model_runner_of_gpus_gives_the_recorded_scores():
-    """Triton interprets its kernels, which must be arranged before vLLM is imported."""
-    variables = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT / "tests" / "support")}
-    result = subprocess.run([sys.executable, __file__], env=os.environ | variables, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-4000:]
-
-
-if __name__ == "__main__":
-    on_the_runner_of_gpus()
+def test_a_real_model_gives_the_recorded_scores():
+    with engine(SMOL, kv_cache_memory_bytes=128 << 20) as llm:
+        check_recorded(llm, cases_of(SMOL), max_new_tokens=36)

@@ -23,7 +23,8 @@ BAD_OPTIONS = [
     ({"draft_max_new_tokens": -1}, "draft_max_new_tokens"),
     ({"ensure_answer": "no"}, "true or false"),
     ({"restart_think_text": "x" * 300}, "200 characters"),
-    ({"restart_think_text": "Hmm"}, "restart_think_text"),
+    ({"end_of_thinking_text": "Hmm"}, "end_of_thinking_text"),
+    ({"thinking_format": "plain"}, "reasoning parser"),
     ({"enabled": False, "tau_a": 1}, "no effect"),
 ]
 

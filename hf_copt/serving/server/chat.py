@@ -10,6 +10,7 @@ from hf_copt.serving.service import Service
 
 MAX_CHOICES = 128  # as in OpenAI's API. Each is set up on the event loop
 
+_PARSED_MARKERS = ("thinking_format", "restart_think_text", "restart_end_think_text")
 _UNSUPPORTED = ("use_beam_search", "echo", "kv_transfer_params", "ec_transfer_params", "return_weight_versions")
 
 
@@ -32,6 +33,11 @@ class ChatHandler:
         for name in _UNSUPPORTED:
             if getattr(request, name, None):
                 raise ValueError(f"`{name}` does not work with CopT. Leave it out, or send copt_enabled=false.")
+        if self._service.has_parser and (changed := [name for name in _PARSED_MARKERS if name in own.config]):
+            raise ValueError(
+                f"`copt_{changed[0]}` would hide the thinking from this server's reasoning parser. Leave it out, or "
+                "start the server with that option."
+            )
         if (request.n or 1) > MAX_CHOICES:
             raise ValueError(f"`n` is {request.n}, and CopT takes at most {MAX_CHOICES}. Send several requests.")
         config = self._service.config(self._options, own.config) if own.config else self._default

@@ -45,7 +45,7 @@ class Reply:
                 "This model's parser makes one grammar for thinking and answer, so `tools` and `response_format` do "
                 "not work with CopT. Send copt_enabled=false."
             )
-        has_parser = bool(self._engine.vllm_config.structured_outputs_config.reasoning_parser)
+        has_parser = self._service.has_parser
         self._choices = [Choice(job, has_parser, self._return_draft, request.include_reasoning) for job in jobs]
         # A request that has a constraint starts after thinking.
         return self._outputs(prompt, request_id, arguments | {"reasoning_ended": True})
