@@ -48,8 +48,8 @@ def test_verdicts_are_stored_resumed_and_called_model_graded(judge, tmp_path, mo
         if len(asked) >= limit[0]:
             raise KeyboardInterrupt
         asked.extend(prompts)
-        texts = [prompt.split("Reply 1: ")[1].split("\n\n")[:2] for prompt in prompts]
-        return [reply.endswith(f" {expected}.") for expected, reply in texts]
+        texts = [prompt.split("Reply: ")[1].split("\n\n")[:2] for prompt in prompts]
+        return [reply.endswith(f" {expected.removeprefix('Correct answer: ')}.") for reply, expected in texts]
 
     monkeypatch.setattr(Judge, "same", same)
     exact = evaluate(tmp_path / "run", **OPTIONS | {"grader": "exact"})

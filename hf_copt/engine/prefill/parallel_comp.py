@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -140,7 +140,10 @@ class _Encoder:
     def _rank(self) -> tuple[list[float], dict[int, Past]]:
         """Every window's loss, and the keys and values of the best. No more than those are ever held."""
         layout, config = self._layout, self._config
-        ranked = layout.question[-(config.rank_tokens or len(layout.question)) :]
+        # A window that ends in half a fact predicts the question well, and would beat the neighbour that has it whole.
+        # So the question sees no margin that lies nearer to another window's middle. Its first token follows one.
+        margin = (config.window_overlap or 0) // 2 if len(layout.chunks) > 1 and len(layout.question) > 1 else 0
+        ranked = layout.question[bool(margin) :][-(config.rank_tokens or len(layout.question)) :]
         targets = torch.tensor(ranked, device=self._device)
         evict = config.capacity is not None and config.eviction != "stage"
         losses: list[float] = []
@@ -149,7 +152,8 @@ class _Encoder:
         for chunks in self._passes():
             reader = AttentionReader(observe=True) if evict else None
             ids = [layout.document[start:stop] + layout.question for start, stop in chunks]
-            cache, logits = self._run(ids, self._prefix, len(layout.prefix), len(ranked) + 1, reader)
+            unseen = self._margins(chunks, margin) if margin else None
+            cache, logits = self._run(ids, self._prefix, len(layout.prefix), len(ranked) + 1, reader, unseen=unseen)
             for slot, (start, stop) in enumerate(chunks):
                 loss = float(cross_entropy(logits[slot, -len(ranked) - 1 : -1].float(), targets.to(logits.device)))
                 if math.isnan(loss):
@@ -165,6 +169,13 @@ class _Encoder:
             if len(losses) < len(layout.chunks):
                 self._report(len(losses))
         return losses, kept
+
+    def _margins(self, chunks: list[tuple[int, int]], margin: int) -> Tensor:
+        """`(windows, tokens)`: true for the `margin` tokens at each end that a window shares with another."""
+        length, total = chunks[0][1] - chunks[0][0], len(self._layout.document)
+        own = [(margin if start else 0, length - margin if stop < total else length) for start, stop in chunks]
+        bounds, columns = torch.tensor(own, device=self._device), torch.arange(length, device=self._device)
+        return (columns < bounds[:, :1]) | (columns >= bounds[:, 1:])
 
     def _report(self, done: int, windows: Sequence[Window] = ()) -> None:
         if self._request.on_event:
@@ -210,8 +221,12 @@ class _Encoder:
         keep: int,
         reader: AttentionReader | None,
         whole: bool = False,
+        unseen: Tensor | None = None,
     ) -> tuple[DecodeCache, Tensor]:
-        """Run `ids` from `position` after the joined `parts`. Returns the cache, and the last `keep` logits."""
+        """Run `ids` from `position` after the joined `parts`. Returns the cache, and the last `keep` logits.
+
+        `unseen` covers the first of `ids`. Where it is true, those are hidden from the tokens that follow them all.
+        """
         runner, rows, length = self._runner, len(ids), len(ids[0])
         cached = sum(part[0][0].shape[2] for part in parts)
         cache = build_cache(runner.model, partial(AttentionLayer, make_store=partial(Columns, cached + length)))
@@ -224,8 +239,11 @@ class _Encoder:
         tokens = torch.tensor(ids, device=self._device)
         # A long window goes in pieces, so that its mask grows with its length and not with the square of it.
         piece = length if whole else max(PIECE_TOKENS, keep)
-        for stop in reversed(range(length, 0, -piece)):
-            taken = slice(max(0, stop - piece), stop)
+        split = length if unseen is None else unseen.shape[1]
+        for first, stop in pairwise(sorted({0, *range(split, 0, -piece), length})):
+            if unseen is not None and first == split:
+                mask[:, cached : cached + split] = ~unseen
+            taken = slice(first, stop)
             runner.context.tap = reader if stop == length else None
             seen = mask[:, : cached + stop]
             logits = runner.forward(

@@ -8,16 +8,14 @@ from hf_copt.core.formats.turns import SELF_CHECK_ANSWERS
 from hf_copt.evaluation.graders.grader import Pair
 from hf_copt.prompting import Backend
 
-# The task comes first, so that a batch reads it once.
-PROMPT = """Do the two replies give the same final answer to the question? Ignore wording and working.
+# A small model compares reliably only if the expected answer comes last, under a name of its own.
+PROMPT = """Question: {question}
 
-Question: {question}
+Reply: {reply}
 
-Reply 1: {expected}
+Correct answer: {expected}
 
-Reply 2: {reply}
-
-Same final answer? Reply Yes or No."""
+Is the reply's final answer the same as the correct answer? Reply Yes or No."""
 MAX_TEXT_CHARACTERS = 4000
 _FORMAT_OPTIONS = ("thinking_format", "end_of_thinking_text", "restart_think_text", "restart_end_think_text")
 # The draft is one token, at which the row ends. Nothing is thought, and nothing is scored.

@@ -270,3 +270,16 @@ def test_the_overlap_reaches_the_windows_and_must_be_less_than_one():
     assert spans == [(4, 14), (10, 20), (16, 26)]
     with pytest.raises(ValueError, match="`window_overlap`"):
         run("qwen3", [HARD], window_overlap=10, **options)
+
+
+def test_a_window_is_ranked_without_the_margins_that_are_nearer_to_its_neighbours():
+    model, tokenizer = load("qwen3")
+    options = {"document_span": (4, 26), "window_size": 10, "window_overlap": 4, "max_new_tokens": 5, "tau_a": 9.0}
+    ids = encode(tokenizer, [HARD])["input_ids"][0]
+    for window, own in zip(run("qwen3", [HARD], **options).windows[0], ((0, 8), (2, 8), (2, 10)), strict=True):
+        tokens = torch.cat([ids[:4], ids[slice(*window.span)], ids[26:]])
+        seen = torch.ones(len(tokens), len(tokens), dtype=torch.bool).tril()
+        seen[14:, 4 : 4 + own[0]] = seen[14:, 4 + own[1] : 14] = False
+        with torch.no_grad():
+            logits = model(tokens[None], attention_mask=seen[None, None]).logits[0]
+        assert window.loss == pytest.approx(float(torch.nn.functional.cross_entropy(logits[14:-1], tokens[15:])), 1e-3)
