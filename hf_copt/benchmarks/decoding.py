@@ -15,9 +15,11 @@ from hf_copt.benchmarks.measure import Measurement, measure, peak_mib, spread
 from hf_copt.benchmarks.texts import QUESTIONS, prose
 from hf_copt.engine.cache.int8 import Int8Cache
 from hf_copt.engine.compat import cache_keyword
+from hf_copt.engine.decoding.soft_inputs import Tape
 
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
 WARM_UP_TOKENS = 8
+GATE_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,10 @@ def compare_decoding(model: Any, tokenizer: Any, workload: Workload) -> dict[str
         ratios["peak_memory"] = copt_summary["peak_mib"] / stock_summary["peak_mib"]
     settings = asdict(workload) | {"prompt_tokens": bench.inputs["input_ids"].shape[1], "steps": steps}
     settings["chunks_scored"] = len(ours[0].result.traces[0].kappa_r)
-    return {"settings": settings, "copt": copt_summary, "stock": stock_summary, "copt_over_stock": ratios}
+    stock_step = stock_summary["step_ms"]["median"] / 1000
+    gates = {gate: bench.gate_step(gate) / stock_step for gate in ("logprob", "entropy")}
+    report = {"settings": settings, "copt": copt_summary, "stock": stock_summary, "copt_over_stock": ratios}
+    return report | {"gate_over_stock_step": gates}
 
 
 class _Bench:
@@ -104,6 +109,18 @@ class _Bench:
         workload = self._workload
         options = {"logits_processor": LogitsProcessorList([_EndAfter(None)])} if workload.score_draft else {}
         return self._run(workload.stock_cache, workload.batch_size, max_new_tokens=steps, **options)
+
+    def gate_step(self, gate: str) -> float:
+        """The seconds that a gate without a replay adds to a step. They would be lost in the noise of whole runs."""
+        rows, device = self._workload.batch_size, self._model.device
+        tape = Tape(range(rows), None, entropy=gate == "entropy", pending_bytes=0)
+        logits, tokens = 3 * torch.randn(rows, self._vocabulary, device=device), self.inputs["input_ids"][:, -1]
+
+        def record() -> None:
+            for _ in range(GATE_STEPS):
+                tape.record(logits, tokens)
+
+        return measure(self._model, record).seconds / GATE_STEPS
 
     def _prefill(self, kind: str) -> Any:
         if kind == "static" or (kind == "dynamic" and not self._workload.context):

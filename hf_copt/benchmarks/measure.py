@@ -43,16 +43,17 @@ def measure(model: Any, call: Callable[[], Any]) -> Measurement:
             torch.accelerator.synchronize()
         return time.perf_counter()
 
-    def note_prefill(*_: Any) -> None:
-        prefilled.append(now())
-        hook.remove()
+    def note_prefill(module: Any, *_: Any) -> None:
+        if module is model:  # a shared prefix is read first, on a view of it
+            prefilled.append(now())
+            hook.remove()
 
     resting = _reset_peak(device)
     with model.register_forward_hook(note_prefill) as hook:
         started = now()
         result = call()
         ended = now()
-    return Measurement(result, ended - started, ended - prefilled[0], _peak(device), resting)
+    return Measurement(result, ended - started, ended - (prefilled or [started])[0], _peak(device), resting)
 
 
 def _reset_peak(device: torch.device) -> int | None:

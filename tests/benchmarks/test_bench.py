@@ -8,7 +8,10 @@ from testbed import MODELS, SMOL, load
 from hf_copt.benchmarks.texts import prose
 from hf_copt.cli.main import main
 
-RANDOM = ["--random-weights", "--model"]
+RANDOM = ["--random-weights", "--model"]from testbed import load
+from hf_copt.benchmarks.measure import measure
+from hf_copt.engine.model.runner import Runner
+
 SHORT = ["--new-tokens", "20", "--draft-cap", "8", "--repeats", "1", "--batch-size", "2"]
 
 
@@ -66,3 +69,8 @@ def test_a_text_that_is_not_utf8_is_refused_by_name(capsys, tmp_path):
     (tmp_path / "book.txt").write_text("It rained.", encoding="utf-16")
     assert main(["bench", "--mode", "int8", "--text", str(tmp_path / "book.txt")]) == 2
     assert "book.txt is not UTF-8" in capsys.readouterr().err
+
+
+def test_timing_a_call_leaves_it_tuned():
+    model = load("qwen3")[0]
+    assert measure(model, lambda: Runner(model, synced=False, compiled=False)).result.uses_custom_attention

@@ -1,7 +1,6 @@
 """The public names, arguments and flags of the hf-copt that is imported. Run it to record a release's."""
 
 import argparse
-import dataclasses
 import importlib
 import inspect
 import json
@@ -18,10 +17,10 @@ def parameters(function):
 
 
 def members(kind):
-    own = (name for base in kind.__mro__ if base.__module__.startswith("hf_copt") for name in vars(base))
-    fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    keys = getattr(kind, "__required_keys__", ())
-    return sorted({name for name in (*own, *fields, *keys) if not name.startswith("_")})
+    """Those that this package defines. What is inherited changes with transformers."""
+    bases = [base for base in kind.__mro__ if base.__module__.startswith("hf_copt")]
+    own = {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
+    return sorted(name for name in own if not name.startswith("_"))
 
 
 def flags(parser, prefix):
@@ -40,7 +39,7 @@ def surface():
     found = {"parameters": {}, "members": {}, "flags": []}
     for name, value in values.items():
         found["members"][name] = members(value) if inspect.isclass(value) else []
-        if not (inspect.isclass(value) and hasattr(value, "__required_keys__")):
+        if name not in ("BoundedResult", "CoptOutput"):  # a dict, and transformers' own fields
             found["parameters"][name] = parameters(value)
     for command in COMMANDS:
         if command != "serve":  # its flags are vLLM's

@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-# Their hooks capture outputs, shard weights or pass adapter names, and work on a view of the model too.
-_LIBRARIES = ("transformers", "peft", "accelerate", "torch")
+# Their hooks capture outputs, shard weights, pass adapter names or time a benchmark, and work on a view of the model too.
+_LIBRARIES = ("transformers", "peft", "accelerate", "torch", "hf_copt")
 
 
 def has_hooks(module: nn.Module) -> bool:

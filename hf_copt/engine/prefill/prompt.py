@@ -18,8 +18,17 @@ def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefi
     inputs = dict(request.model_inputs)
     if "token_type_ids" in inputs and model.config.get_text_config(decoder=True) is model.config:
         raise ValueError("`token_type_ids` is not supported for this model. Tokenise with return_token_type_ids=False.")
+    inputs.setdefault("position_ids", (mask.cumsum(1) - 1).clamp_min(0))
+    runner.long_rotation = runner.short_limit is not None and int(inputs["position_ids"].max()) >= runner.short_limit
     cache = build_cache(model, make_layer, request.cache, len(ids))
     cached = cache.get_seq_length()
+    if runner.long_rotation and 0 < cached <= (runner.short_limit or 0):
+        if ids.shape != mask.shape:
+            raise ValueError(
+                f"The cache was filled under this model's short rotation, and the prompt passes {runner.short_limit} "
+                "positions, where that changes. Pass the whole prompt as `input_ids`."
+            )
+        cache, cached = build_cache(model, make_layer), 0
     if cached and ids.shape[1] == mask.shape[1] <= cached:
         raise ValueError(
             f"The cache holds {cached} tokens and the prompt has {ids.shape[1]}. Pass a cache of a shorter prefix, "
@@ -30,7 +39,6 @@ def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefi
             f"`attention_mask` has {mask.shape[1]} columns, but the cache holds {cached} tokens and `input_ids` "
             f"{ids.shape[1]}. Pass the whole prompt, or a mask as long as the two together."
         )
-    inputs.setdefault("position_ids", (mask.cumsum(1) - 1).clamp_min(0))
     positions = inputs["position_ids"]
     inputs["position_ids"] = positions.expand(*positions.shape[:-2], len(ids), -1)
     shared = cached > 0 and ids.shape == mask.shape and cache_rows(request.cache) == 1
@@ -52,18 +60,12 @@ def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefi
         )
 
     positions = inputs["position_ids"]
-    runner.long_rotation = runner.short_limit is not None and int(positions.max()) >= runner.short_limit
     if not cached and (runner.short_limit is None or mask.shape[1] <= runner.short_limit):
         read_shared_prefix(request, runner, cache, ids, mask, positions)
     inputs |= {runner.cache_key: cache, "attention_mask": mask.long(), "use_cache": True}
     output = stock_prefill(model, ids, request.generation_config, inputs)
     if cache.get_seq_length() != mask.shape[1]:
         cache = _adopt_cache(request, output, make_layer)
-    elif runner.long_rotation and 0 < cached <= (runner.short_limit or 0):
-        raise ValueError(
-            f"The cache was filled under this model's short rotation, and the prompt passes {runner.short_limit} "
-            "positions, where that changes. Pass the whole prompt without the cache."
-        )
     logits = output.logits[:, -1].to(mask.device, torch.float32, copy=True)
     return Prefilled(cache, mask, positions[..., -1:] + 1, logits)
 
