@@ -8,7 +8,7 @@ from testbed import MODELS, SMOL, load
 from hf_copt.benchmarks.texts import prose
 from hf_copt.cli.main import main
 
-RANDOM = ["--random-weights", "--model"]from testbed import load
+RANDOM = ["--random-weights", "--model"]
 from hf_copt.benchmarks.measure import measure
 from hf_copt.engine.model.runner import Runner
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-# Their hooks capture outputs, shard weights, pass adapter names or time a benchmark, and work on a view of the model too.
+# Their hooks capture outputs, shard weights, name adapters or time a benchmark, and work on a view of the model too.
 _LIBRARIES = ("transformers", "peft", "accelerate", "torch", "hf_copt")
 
 
