@@ -5,13 +5,12 @@ import json
 import pytest
 from testbed import MODELS, SMOL, load
 
+from hf_copt.benchmarks.measure import measure
 from hf_copt.benchmarks.texts import prose
 from hf_copt.cli.main import main
-
-RANDOM = ["--random-weights", "--model"]
-from hf_copt.benchmarks.measure import measure
 from hf_copt.engine.model.runner import Runner
 
+RANDOM = ["--random-weights", "--model"]
 SHORT = ["--new-tokens", "20", "--draft-cap", "8", "--repeats", "1", "--batch-size", "2"]
 
 
