@@ -1,9 +1,10 @@
 """What a calibration was made for, and a warning when it is used for something else."""
 
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
+
+from hf_copt.core.presets import short_name
 
 # Each with the value at which it does nothing.
 _SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
@@ -36,9 +37,9 @@ def warn_of_other_use(calibrated_for: Mapping[str, Any] | None, model_name: str,
     """
     made, used = [], []
     model, sampling = ((calibrated_for or {}).get(name) for name in ("model", "sampling"))
-    if model and model_name and _short(model).casefold() != _short(model_name).casefold():
-        made.append(repr(_short(model)))
-        used.append(repr(_short(model_name)))
+    if model and model_name and short_name(model).casefold() != short_name(model_name).casefold():
+        made.append(repr(short_name(model)))
+        used.append(repr(short_name(model_name)))
     if sampling and sampling != sampling_of(settings):
         made.append(_spelt(sampling))
         used.append(_spelt(sampling_of(settings)))
@@ -49,11 +50,6 @@ def warn_of_other_use(calibrated_for: Mapping[str, Any] | None, model_name: str,
     if made and message not in _warned:
         _warned.add(message)
         warnings.warn(message, stacklevel=2)
-
-
-def _short(model_name: str) -> str:
-    name = re.sub(r"[/\\]snapshots[/\\]\w+$", "", model_name.rstrip("/\\"))
-    return re.split(r"[/\\]|--", name)[-1]
 
 
 def _spelt(sampling: Mapping[str, Any]) -> str:

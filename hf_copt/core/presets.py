@@ -29,11 +29,17 @@ KNOWN_MODELS: dict[str, dict[str, Any]] = {
 _QUANTISED = r"(?:[-_.](?:fp8|awq|gptq|int[48]|bnb|[48]bit|bf16|w\d+a\d+))*"
 
 
+def short_name(model_name: str) -> str:
+    """The last part of a Hub name or a folder; for a snapshot in the Hub's cache, that of its repository."""
+    name = re.sub(r"[/\\]snapshots[/\\]\w+$", "", model_name.rstrip("/\\"))
+    return re.split(r"[/\\]|--", name)[-1]
+
+
 def known_preset(model_name: str) -> dict[str, Any] | None:
     """The options for the model with this Hub name or in this folder, if any are known."""
-    name = re.sub(r"[/\\]snapshots[/\\]\w+$", "", model_name.rstrip("/\\"))
+    name = short_name(model_name)
     for known, options in KNOWN_MODELS.items():
-        if re.search(rf"(?:^|[/\\]|--){re.escape(known)}{_QUANTISED}$", name, re.IGNORECASE):
+        if re.fullmatch(re.escape(known) + _QUANTISED, name, re.IGNORECASE):
             return dict(options)
     return None
 
