@@ -20,6 +20,7 @@ from hf_copt.engine.cache.build import build_cache, layer_factory, stock_layers
 from hf_copt.engine.cache.kinds import layer_kind
 from hf_copt.engine.call.output import CoptOutput
 from hf_copt.engine.call.request import Request, read_request
+from hf_copt.engine.call.stepping import stepper_factory
 from hf_copt.engine.call.support import position_limit
 from hf_copt.engine.compat import pad_id
 from hf_copt.engine.decoding.batch import Batch
@@ -30,7 +31,6 @@ from hf_copt.engine.decoding.reencode import Reencoder
 from hf_copt.engine.decoding.sampler import Sampler, split_warpers
 from hf_copt.engine.decoding.stopping import StoppingChecks, Stream, is_guard
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.model.static_steps import StaticSteps
 from hf_copt.engine.prefill.document import Layout, lay_out
 from hf_copt.engine.prefill.parallel_comp import check_windows, prefill_windows
 from hf_copt.engine.prefill.prompt import prefill
@@ -98,20 +98,22 @@ def _run(request: Request, runner: Runner, streamer: Any) -> Tensor | CoptOutput
     steps = min(request.max_new_tokens, max(room)) + (hidden if rules.config.ensure_answer else _longest_skip(rows))
     columns = max(map(Layout.columns_needed, layouts)) if layouts else request.mask.shape[1]
     make_layer = layer_factory(request.cache, request.cache_implementation, columns + steps)
+    stepper = stepper_factory(request, runner, steps, hidden if rules.replays else 0)
     windows: list[list[Window]] = []
     if layouts is None:
         start = prefill(request, runner, make_layer)
     else:
         start, windows = prefill_windows(request, runner, layouts, make_layer)
-    static = partial(StaticSteps, runner, most=start.mask.shape[1] + steps, lookback=hidden, generation_config=settings)
     reencode = Reencoder(runner, request.prompts, partial(build_cache, request.model, make_layer))
-    batch = Batch(runner, rows, start, static if request.static_steps else None, None if layouts else reencode)
+    batch = Batch(runner, rows, start, stepper, None if layouts else reencode)
     del start
+    runner.passes = 0
     decode(batch, choose, checks, None if streamer is None else Stream(streamer, rows, checks, pad))
+    batch.stepper.close()
     runner.wait_for_peers()
     checks.report()
     _warn(request, rows, limit)
-    return _result(request, rows, pad, choose, batch.logits, windows)
+    return _result(request, rows, pad, choose, batch, windows)
 
 
 def _rules(request: Request, streaming: bool) -> Rules:
@@ -218,7 +220,7 @@ def _warn(request: Request, rows: list[Row], limit: int) -> None:
 
 
 def _result(
-    request: Request, rows: list[Row], pad: int, choose: Chooser, logits: Tensor, windows: list[list[Window]]
+    request: Request, rows: list[Row], pad: int, choose: Chooser, batch: Batch, windows: list[list[Window]]
 ) -> Tensor | CoptOutput:
     width = max(len(row.transcript.ids) for row in rows)
     padded = [row.transcript.ids + [pad] * (width - len(row.transcript.ids)) for row in rows]
@@ -230,7 +232,7 @@ def _result(
             request.on_event(TraceEvent(index, trace))
     if not as_dict:
         return sequences  # type: ignore[no-any-return]
-    steps: Any = [kept and kept.aligned(rows, padded, logits) for kept in (choose.scores, choose.logits)]
+    steps: Any = [kept and kept.aligned(rows, padded, batch.logits) for kept in (choose.scores, choose.logits)]
     output = CoptOutput(sequences, *steps)
-    output.traces, output.windows = traces, windows
+    output.traces, output.windows, output._passes = traces, windows, batch.runner.passes
     return output

@@ -12,6 +12,7 @@ from testbed import MIXED, encode, load
 from tiny_models import BASE, DELTA, FAMILIES, build, end_drafts, family
 from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
+from hf_copt.engine.call.support import lookup_obstacle
 from hf_copt.engine.model.runner import Runner
 
 QUESTIONS = MIXED[:3]
@@ -65,6 +66,8 @@ def test_family(name):
         assert stock[0, ids.shape[1] :].tolist() == thinking[1:]
 
     assert_same(generate(model, batch, tau_r=tau_r, cache_implementation="static"), traces)
+    if lookup_obstacle(model, rows=1, static=False) is None:
+        assert_same(generate(model, singles[0], tau_r=tau_r, prompt_lookup_num_tokens=3), traces[:1])
 
 
 def test_the_support_table_lists_exactly_the_tested_families():

@@ -31,7 +31,7 @@ def test_no_step_moves_the_keys_even_when_rows_finish(each_step):
 def test_scoring_leaves_the_cache_as_it_was(name, monkeypatch):
     def state(cache):
         tensors = [t for layer in cache.attention for t in (layer.keys, layer.values)]
-        return [t.clone() for t in tensors + [t for layer in cache.recurrent for t in layer._states()]]
+        return [t.clone() for t in tensors + [t for layer in cache.recurrent for t in layer.states()]]
 
     def score(running):
         before, due = state(running.cache), any(row.due for row in running.rows)

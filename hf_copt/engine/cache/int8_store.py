@@ -70,6 +70,9 @@ class Int8Store:
         codes, scales, recent, lead = self.parts(first, stop, rows)
         return dequantise(codes, scales, recent)[:, :, lead : lead + stop - first]
 
+    def followed_by(self, first: int, columns: Tensor, rows: BatchIndex) -> Tensor:
+        return torch.cat([self.read(first, rows=rows), columns], 2)
+
     def shares(self, rows: BatchIndex) -> bool:
         return False
 

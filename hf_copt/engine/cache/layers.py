@@ -117,17 +117,21 @@ class AttentionLayer(WindowedLayer):
         return self.stores[0].end
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        first = self.first_seen(self.get_seq_length())
+        self.append(key_states, value_states)
+        if self.key_bias is not None:
+            self.bias = self.key_bias.read(first).mT
+        seen = self._seen(first, key_states, value_states)
+        self.slide()
+        return seen
+
+    def append(self, key_states: Tensor, value_states: Tensor) -> None:
         keys, values = self.stores
-        first = self.first_seen(keys.end)
         keys.append(key_states)
         values.append(value_states)
         if (bias := self.key_bias) is not None:
             last = bias.read(bias.end - 1)
             bias.append(last.new_zeros(*last.shape[:2], key_states.shape[2], 1))
-            self.bias = bias.read(first).mT
-        seen = self._seen(first, key_states, value_states)
-        self.slide()
-        return seen
 
     def _seen(self, first: int, key_states: Tensor, value_states: Tensor) -> tuple[Tensor, Tensor]:
         return self.stores[0].read(first), self.stores[1].read(first)
@@ -240,7 +244,7 @@ class AttentionReplay(AttentionView):
 
 
 class AttentionLookahead(AttentionView):
-    """A view that goes on from the last column. It copies its rows, one layer at a time."""
+    """A view that goes on from the last column. Rows that are not adjacent are copied, one layer at a time."""
 
     def __init__(self, layer: AttentionLayer, rows: BatchIndex) -> None:
         super().__init__(layer, rows, layer.get_seq_length())
@@ -249,12 +253,18 @@ class AttentionLookahead(AttentionView):
         first = self._take(key_states, value_states)
         cached = min(first, self._layer.get_seq_length())
         keys, values = (
-            torch.cat([store.read(cached, rows=self._rows), new], 2)[:, :, first - cached :]
+            store.followed_by(cached, new, self._rows)[:, :, first - cached :]
             for store, new in zip(self._layer.stores, self._new, strict=True)
         )
         if (bias := self._layer.key_bias) is not None:
             self.bias = pad(bias.read(cached, rows=self._rows).mT, (0, self._new[0].shape[2]))[..., first - cached :]
         return keys, values
+
+    def keep(self, index: int) -> None:
+        """Append to the layer the column that was fed to this view, of all rows, at `index`."""
+        if self._new:
+            self._layer.append(*(new.narrow(2, index, 1) for new in self._new))
+            self._layer.slide()
 
 
 class RecurrentLayer(LinearAttentionLayer):
@@ -269,18 +279,26 @@ class RecurrentLayer(LinearAttentionLayer):
         tables = (self.conv_states, self.recurrent_states)
         return [(table, key) for table in tables for key, state in table.items() if state is not None]
 
-    def _states(self) -> list[Tensor]:
+    def states(self) -> list[Tensor]:
         return [table[key] for table, key in self._places()]
 
+    def pin(self, home: "RecurrentLayer") -> None:
+        """Move the states into those of `home`, which a captured step updates in place."""
+        for (table, key), state in zip(self._places(), home.states(), strict=True):
+            table[key] = state.copy_(table[key])
+
+    def forget_saved(self) -> None:
+        self._prompt, self._checkpoint = [], []
+
     def mark_prompt(self, erasable: bool) -> None:
-        self._prompt = [state.clone() for state in self._states()]
-        self._checkpoint = [state.clone() for state in self._states()]
+        self._prompt = [state.clone() for state in self.states()]
+        self._checkpoint = [state.clone() for state in self.states()]
 
     def release_prompt(self) -> None:
         self._prompt = []
 
     def checkpoint(self, slots: Tensor) -> None:
-        for saved, state in zip(self._checkpoint, self._states(), strict=True):
+        for saved, state in zip(self._checkpoint, self.states(), strict=True):
             index = slots.to(state.device)
             saved.index_copy_(0, index, state.index_select(0, index))
 
@@ -288,7 +306,7 @@ class RecurrentLayer(LinearAttentionLayer):
         return self._view(self._checkpoint, rows)
 
     def lookahead_view(self, rows: BatchIndex) -> "RecurrentLayer":
-        return self._view(self._states(), rows)
+        return self._view(self.states(), rows)
 
     def _view(self, states: list[Tensor], rows: BatchIndex) -> "RecurrentLayer":
         view = copy.copy(self)
@@ -303,7 +321,7 @@ class RecurrentLayer(LinearAttentionLayer):
         """A replay runs on copies."""
 
     def hide(self, slot: int) -> None:
-        for state, saved in zip(self._states(), self._prompt, strict=True):
+        for state, saved in zip(self.states(), self._prompt, strict=True):
             state[slot] = saved[slot]
 
     def erase(self, slot: int, count: int) -> None:

@@ -22,6 +22,9 @@ class Store(Protocol):
     def read(self, first: int, stop: int | None = None, rows: BatchIndex = ALL_ROWS) -> Tensor:
         """Columns `first` to `stop` of `rows`."""
 
+    def followed_by(self, first: int, columns: Tensor, rows: BatchIndex) -> Tensor:
+        """What `read` would give for `rows` if `columns` had been appended. It may be overwritten by the next call."""
+
     def shares(self, rows: BatchIndex) -> bool:
         """Whether `read` gives a view for these rows, rather than a copy."""
 
@@ -71,15 +74,16 @@ class Columns:
         if not self._pinned:
             self._reallocate(self._capacity(count))
             return
-        live = self._live().clone()
-        self.buffer[:, :, : live.shape[2]] = live
-        self.offset = self.start
+        buffer, self.buffer, self.offset = self.buffer, self._live().clone(), self.start
+        self.pin(buffer)
 
-    def pin(self, capacity: int) -> None:
-        """Fix the buffer's size and address from now on, for captured steps. They read all of it, so it is zeroed."""
-        self._reallocate(capacity)
-        self.buffer[:, :, self.end - self.start :] = 0
-        self._pinned = True
+    def pin(self, buffer: Tensor) -> None:
+        """Move into `buffer` and stay there, for captured steps. They read all of it, so the rest is zeroed."""
+        count = self.end - self.start
+        if count:
+            buffer[:, :, :count] = self._live()
+        buffer[:, :, count:] = 0
+        self.buffer, self.offset, self._pinned = buffer, self.start, True
 
     def read(self, first: int, stop: int | None = None, rows: BatchIndex = ALL_ROWS) -> Tensor:
         if first < self.start:
@@ -88,6 +92,15 @@ class Columns:
         if rows is not ALL_ROWS:
             columns = columns[rows if isinstance(rows, slice) else rows.to(columns.device)]
         return columns.to(self._device, copy=True) if self._offload else columns
+
+    def followed_by(self, first: int, columns: Tensor, rows: BatchIndex) -> Tensor:
+        if self._pinned or not self.shares(rows):
+            return torch.cat([self.read(first, rows=rows), columns], 2)
+        count = columns.shape[2]
+        self.reserve(count)
+        seen = self.read(first, self.end + count, rows)
+        seen[:, :, -count:] = columns
+        return seen
 
     def shares(self, rows: BatchIndex) -> bool:
         return isinstance(rows, slice) and not self._offload

@@ -21,3 +21,4 @@ class CoptOutput(GenerateDecoderOnlyOutput):
     if TYPE_CHECKING:
         traces: list[CoptTrace] = None  # type: ignore[assignment]
         windows: list[list[Window]] = None  # type: ignore[assignment]
+        _passes: int = 0  # after the prompt's, for benchmarks

@@ -8,6 +8,7 @@ from typing import Any
 from transformers.cache_utils import DynamicLayer
 
 from hf_copt.engine.cache.build import stock_layers
+from hf_copt.engine.cache.kinds import layer_kind
 
 _UNLIMITED = 1 << 40
 _CACHES = ("dynamic", "hybrid", "static", "offloaded", "offloaded_static", "quantized")
@@ -18,7 +19,6 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "num_beam_groups": ((1,), "Use greedy decoding or sampling."),
     "assistant_model": ((), "Drop it: drafts come from the model itself."),
     "assistant_tokenizer": ((), "Drop it: drafts come from the model itself."),
-    "prompt_lookup_num_tokens": ((), "Drop it: assisted decoding does not combine with this strategy."),
     "assistant_early_exit": ((), "Drop it: assisted decoding does not combine with this strategy."),
     "use_mtp": ((False,), "Drop it: assisted decoding does not combine with this strategy."),
     "penalty_alpha": ((0,), "Use greedy decoding or sampling."),
@@ -84,6 +84,17 @@ def check_model(model: Any) -> None:
             "PEFT's prompt learning (prompt tuning, prefix tuning, p-tuning) is not supported. Use an adapter that "
             "changes weights, such as LoRA, or stock `generate`."
         )
+
+
+def lookup_obstacle(model: Any, rows: int, static: bool) -> str | None:
+    """Why a call cannot guess tokens, and the remedy, if it cannot."""
+    if rows > 1:
+        return f"works on one row, and this call has {rows}. Pass one prompt for one sequence, or drop it."
+    if static:
+        return "needs passes of varying length, which a static cache rules out. Drop one of the two."
+    if any(layer_kind(layer) == "recurrent" for layer in stock_layers(model)):
+        return f"cannot take a wrong guess out of the recurrent state of {type(model).__name__}. Drop it."
+    return None
 
 
 def position_limit(model: Any) -> int:

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.cache.build import DecodeCache
+from hf_copt.engine.cache.store import ALL_ROWS
 from hf_copt.engine.compat import to_device
 from hf_copt.engine.decoding.reencode import Reencoder
 from hf_copt.engine.decoding.soft_inputs import SoftEmbedder, Tape
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.model.static_steps import StaticSteps
+from hf_copt.engine.model.steps import Step, Stepper
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Batch:
     """The rows that are running, by slot, with their cache, mask, positions and tape.
 
     Args:
-        make_static: Gives static steps for a cache. The shapes then never change: finished rows idle in their slots.
+        make_stepper: Gives what runs the steps on a cache.
         reencode: Fills a new cache once a row outgrows the model's short rotation, if one can.
     """
 
@@ -48,55 +49,56 @@ class Batch:
         runner: Runner,
         rows: list[Row],
         start: Prefilled,
-        make_static: Callable[[DecodeCache], StaticSteps] | None = None,
-        reencode: Reencoder | None = None,
+        make_stepper: Callable[[DecodeCache], Stepper],
+        reencode: Reencoder | None,
     ) -> None:
-        self.runner, self.rows, self._make_static, self._reencode = runner, list(rows), make_static, reencode
-        self._static = None if make_static is None else make_static(start.cache)
+        self.runner, self.rows, self._make_stepper, self._reencode = runner, list(rows), make_stepper, reencode
+        self.stepper = make_stepper(start.cache)
         rules = rows[0].rules
         self.cache, self.mask, self.positions, self.logits = start.cache, start.mask, start.positions, start.logits
         self.steps = 0  # how many tokens each row has fed since the prompt
-        self._erase, self._replays = rules.config.show_draft == "never", rules.replays
+        self._erase, self._replays = rules.config.show_draft == "never", rules.replays and not self.stepper.pairs
+        self._soft_logits = self.logits if self.stepper.pairs else None  # no span is scored on these first ones
         self._first_columns: list[int] = self.mask.int().argmax(1).tolist()
         self._showing = [False] * len(rows)
         self._drafting = any(row.phase == "draft" for row in rows)
         self._prompt_logits = self.logits if any(row.thinks_from_prompt for row in rows) else None
         self.tape = None
         if self._drafting:
-            embed = SoftEmbedder(runner) if self._replays else None
-            self.tape = Tape([row.index for row in rows], embed, "entropy" in rules.needs, runner.scratch_bytes // 2)
+            embed = SoftEmbedder(runner) if rules.replays else None
+            pending_bytes = runner.scratch_bytes // 2 if self._replays else 0
+            self.tape = Tape([row.index for row in rows], embed, "entropy" in rules.needs, pending_bytes)
         for layer in self.cache.stateful if self._drafting else ():
             layer.mark_prompt(self._erase)
 
     def record(self, tokens: Tensor) -> None:
         """Note the `(slots,)` tokens that were taken from the current logits."""
         if self.tape is not None:
-            self.tape.record(self.logits, tokens)
+            self.tape.record(self.logits, tokens, self._soft_logits)
 
     def feed(self, tokens: Tensor) -> None:
         """Drop finished rows, apply what the others have decided, and feed them their `(slots,)` tokens."""
-        if self._static is None:
-            tokens = self._drop_finished(tokens)
+        tokens = self._drop_finished(tokens)
+        if not self.stepper.fixed:
             self._free_unseen_columns()
         if self._reencode is not None and self._reencode.is_due(self.positions):
             self.cache = self._reencode(self.rows, self.mask, self.positions, self.steps)
-            self._static = None if self._make_static is None else self._make_static(self.cache)
+            self.stepper.close()
+            self.stepper = self._make_stepper(self.cache)
         running = [(slot, row) for slot, row in enumerate(self.rows) if not row.done]
         rejected = [slot for slot, row in running if row.just_rejected]
         self.mask = torch.cat([self.mask, self.mask.new_ones(len(self.rows), 1)], 1)
-        self._show_or_hide(running, rejected)
+        remasked = self._show_or_hide(running, rejected)
         self._prepare_replays(running)
 
-        if self._static is None:
-            indices = [row.index for row in self.rows]
-            logits = self.runner.forward(indices, self.cache, self.mask, self.positions, input_ids=tokens[:, None])
-        else:
-            logits = self._static(tokens[:, None], self.mask, self.positions)
-        self.logits = logits[:, -1].to(self.mask.device, torch.float32)
+        soft = self.tape.embeddings(self.steps, ALL_ROWS) if self.tape and self.stepper.pairs else None
+        logits = self.stepper(Step(self.rows, tokens[:, None], self.mask, self.positions, soft, remasked))
+        logits = logits.to(self.mask.device, torch.float32)
+        self.logits, self._soft_logits = logits[:, -1], None if soft is None else logits[:, 0]
         self.positions = self.positions + 1
         self.steps += 1
 
-        for slot, row in enumerate(self.rows if self._static else ()):
+        for slot, row in enumerate(self.rows):
             if row.done:
                 self.positions[..., slot, :] = 0  # an idle row must not run past the model's positions
         for slot in rejected:
@@ -106,16 +108,18 @@ class Batch:
             for layer in self.cache.stateful:
                 layer.release_prompt()
 
-    def _show_or_hide(self, running: list[tuple[int, Row]], rejected: list[int]) -> None:
+    def _show_or_hide(self, running: list[tuple[int, Row]], rejected: list[int]) -> bool:
+        """Apply rejections and the verdicts of chunks to the mask, and return whether that changed it."""
         raw_start = self.mask.shape[1] - 1 - self.steps
         for slot in rejected:
             self.mask[slot, raw_start:] = False
             for layer in self.cache.stateful:
                 layer.hide(slot)
-        for slot, row in running:
-            if row.state.visible != self._showing[slot]:
-                # The ending token is never shown again.
-                self.mask[slot, raw_start : raw_start + row.draft_steps - 1] = self._showing[slot] = row.state.visible
+        switched = [(slot, row) for slot, row in running if row.state.visible != self._showing[slot]]
+        for slot, row in switched:
+            # The ending token is never shown again.
+            self.mask[slot, raw_start : raw_start + row.draft_steps - 1] = self._showing[slot] = row.state.visible
+        return bool(rejected or switched)
 
     def _prepare_replays(self, running: list[tuple[int, Row]]) -> None:
         anchors = {slot: row.state.anchor for slot, row in running if row.state.anchor is not None}
@@ -127,7 +131,7 @@ class Batch:
             for layer in self.cache.stateful:
                 layer.checkpoint(slots)
         if self.tape is not None and any(row.scores_ahead for _, row in running):
-            self.tape.forget(oldest)
+            self.tape.forget(min(oldest, self.steps))
         else:
             self.tape = None
 
@@ -149,11 +153,15 @@ class Batch:
 
     def _drop_finished(self, tokens: Tensor) -> Tensor:
         running = [slot for slot, row in enumerate(self.rows) if not row.done]
-        if len(running) == len(self.rows):
+        size = len(self.rows) if self.stepper.fixed else len(running)
+        while size // 2 >= len(running):
+            size //= 2
+        if size == len(self.rows):
             return tokens
         # The last rows fill the gaps, so that the others' keys and values stay where they are.
-        spare = (slot for slot in running if slot >= len(running))
-        slots = [next(spare) if row.done else slot for slot, row in enumerate(self.rows[: len(running)])]
+        spare = (slot for slot in running if slot >= size)
+        slots = [next(spare, slot) if row.done else slot for slot, row in enumerate(self.rows[:size])]
+        self.stepper.select(slots)
         for layer in self.cache.stateful:
             layer.select(slots)
         if self.tape is not None:

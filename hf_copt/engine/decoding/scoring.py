@@ -47,12 +47,15 @@ def _measure(batch: Batch, tape: Tape, due: list[_Due]) -> dict[tuple[int, str],
     checks: dict[SelfCheck, list[int]] = {}
     for item in due:
         values = tape.measures(item.slot, item.request.start, item.request.length)
-        measured |= {(item.slot, name): part for name, part in zip(("hard", "entropy"), values, strict=False)}
+        if (soft := values.pop("soft", None)) is not None and item.request.replayed:
+            values["soft"] = soft[1 : 1 + item.request.replayed]
+        measured |= {(item.slot, name): part for name, part in values.items()}
         if item.request.self_check:
             checks.setdefault(item.request.self_check, []).append(item.slot)
     # The logits bound a pass. More rows, or a longer draft, take several.
     tokens = max(1, batch.runner.scratch_bytes // (4 * batch.logits.shape[1]))
-    for group in _group([item for item in due if item.request.replayed], tokens, mixed=not batch.cache.recurrent):
+    replays = [item for item in due if item.request.replayed and (item.slot, "soft") not in measured]
+    for group in _group(replays, tokens, mixed=not batch.cache.recurrent):
         for item, soft in zip(group, _replay(batch, tape, group, tokens), strict=True):
             measured[item.slot, "soft"] = soft[-item.back :][: item.request.replayed]
     for check, slots in checks.items():

@@ -80,13 +80,17 @@ class Tape:
 
     def __init__(self, rows: Sequence[int], embed: SoftEmbedder | None, entropy: bool, pending_bytes: int) -> None:
         self._rows, self._embed, self._entropy = list(rows), embed, entropy
-        self._pending_bytes = 0 if embed is None else pending_bytes
-        self._hard, self._soft = Columns(), Columns(spare=64)
+        self._pending_bytes = pending_bytes
+        self._measures, self._soft = Columns(), Columns(spare=64)
+        self._names = ["hard", "entropy", "soft"] if entropy else ["hard", "soft"]
         self._pending = torch.empty(0, 0, 0)  # (steps, slots, vocabulary)
         self._waiting = 0
 
-    def record(self, logits: Tensor, tokens: Tensor) -> None:
-        """Take a step's raw `(slots, vocabulary)` logits and the `(slots,)` tokens that were chosen."""
+    def record(self, logits: Tensor, tokens: Tensor, soft_logits: Tensor | None = None) -> None:
+        """Take a step's raw `(slots, vocabulary)` logits and the `(slots,)` tokens that were chosen.
+
+        `soft_logits` are those that followed the soft input, if the step was paired.
+        """
         if self._pending.shape[1:] != logits.shape:
             steps = min(MAX_PENDING_STEPS, max(1, self._pending_bytes // (4 * logits.numel())))
             self._pending = logits.new_empty(steps, *logits.shape)
@@ -95,16 +99,19 @@ class Tape:
         if self._entropy:
             clamped = logprobs.clamp_(min=MIN_LOGPROB)
             measures = torch.cat([measures, -clamped.exp().mul_(clamped).sum(1, keepdim=True)], 1)
-        self._hard.append(measures[:, None, None])
+        if soft_logits is not None:
+            measures = torch.cat([measures, soft_logits.log_softmax(-1).gather(1, tokens[:, None])], 1)
+        self._measures.append(measures[:, None, None])
         if self._embed is not None:
             logprobs.clamp_(min=MIN_LOGPROB).exp_()
             self._waiting += 1
             if self._waiting == len(self._pending):
                 self._flush()
 
-    def measures(self, slot: int, first: int, count: int) -> Tensor:
-        """`(1, count)`: the log-probabilities of `count` steps. With entropies, `(2, count)`."""
-        return self._hard.read(first, first + count, slice(slot, slot + 1))[0, 0].T
+    def measures(self, slot: int, first: int, count: int) -> dict[str, Tensor]:
+        """`(count,)` each: the `hard` log-probabilities, and any `entropy` and `soft` log-probabilities."""
+        values = self._measures.read(first, first + count, slice(slot, slot + 1))[0, 0].T
+        return dict(zip(self._names, values, strict=False))
 
     def embeddings(self, first: int, rows: BatchIndex) -> Tensor:
         """`(rows, steps, hidden)`: the soft embeddings from step `first` on."""
@@ -112,12 +119,12 @@ class Tape:
         return self._soft.read(first, rows=rows)[:, 0]
 
     def forget(self, before: int) -> None:
-        self._hard.forget(before)
+        self._measures.forget(before)
         self._soft.forget(before)
 
     def select(self, slots: Sequence[int]) -> None:
         self._flush()
-        self._hard.select(slots)
+        self._measures.select(slots)
         self._soft.select(slots)
         self._rows = [self._rows[slot] for slot in slots]
 

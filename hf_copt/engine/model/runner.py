@@ -17,6 +17,7 @@ from hf_copt.engine.model.view import make_view, view_enabled
 
 # These use their cached state only for inputs of one token.
 _STEPWISE_MODELS = ("jamba",)
+_MASKED_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 # Scoring works in pieces whose size follows the model's, so that it adds only a few percent to the peak.
 SCRATCH_SHARE = 25
 MIN_SCRATCH_BYTES = {"cpu": 24 << 20}
@@ -35,7 +36,9 @@ class Runner:
     Attributes:
         model: The caller's model.
         model_view: What is called: a shallow copy if it `uses_custom_attention`, or else the model.
+        takes_masks: Whether the view can be given masks that were made without it, through `by_layer_type`.
         scratch_bytes: How large a tensor over the vocabulary may be.
+        passes: How many forward passes it has made.
         stepwise: Whether a pass on a filled cache must go one token at a time.
         short_limit, long_rotation: For a model with two rotations, where the short one ends, and which is in use.
     """
@@ -44,18 +47,20 @@ class Runner:
         config = model.config.get_text_config(decoder=True)
         self.model, self.cache_key, self._synced = model, cache_keyword(model), synced
         self.context = AttentionContext(softcap=attention_name(config) != "sdpa")
-        self.adapters = AdapterRows(model)
+        self.adapters, self.passes = AdapterRows(model), 0
         hooked, everywhere = list(filter(has_caller_hooks, model.modules())), has_global_hooks()
         view = None
         # A view shares the model's leaves. The compiler knows the model's own linear layers and norms best.
         if reads_attention or (view_enabled() and not everywhere and not any(module._modules for module in hooked)):
             view = make_view(model, self.context, fast_leaves=kernels_enabled() and not (compiled or everywhere))
         self.uses_custom_attention, self.model_view = view is not None, model if view is None else view
+        self.dtype, self._layer_types = model.dtype, getattr(config, "layer_types", None)
+        self.takes_masks = self.uses_custom_attention and set(self._layer_types or ()) <= _MASKED_TYPES
         # Offloaded, quantised and remote modules can keep tensors from a pass, which training could not use later.
         weights = list(model.parameters())
-        plain_weights = all(type(weight) is nn.Parameter and not weight.is_meta for weight in weights)
+        self.plain_weights = all(type(weight) is nn.Parameter and not weight.is_meta for weight in weights)
         may_keep_tensors = hooked or everywhere or compiled or model.training or model.is_remote_code()
-        self._inference = self.uses_custom_attention and plain_weights and not may_keep_tensors
+        self._inference = self.uses_custom_attention and self.plain_weights and not may_keep_tensors
         resident = sum(weight.numel() * weight.element_size() for weight in weights if not weight.is_meta)
         least = MIN_SCRATCH_BYTES.get(model.device.type, MIN_ACCELERATOR_SCRATCH_BYTES)
         self.scratch_bytes = min(max(least, resident // SCRATCH_SHARE), MAX_SCRATCH_BYTES)
@@ -75,8 +80,6 @@ class Runner:
         return {"logits_to_keep": count} if self._keeps_logits else {}
 
     def inputs(self, cache: Any, mask: Any, positions: Tensor, **inputs: Any) -> dict[str, Any]:
-        if self._experts_config is not None:
-            set_experts(self._experts_config, one_token=positions.shape[-1] == 1)
         if self.short_limit is not None:
             positions = with_rotation(positions, self.long_rotation)
         given = {self.cache_key: cache, "attention_mask": mask, "position_ids": positions, **inputs}
@@ -84,12 +87,22 @@ class Runner:
 
     def forward(self, rows: Sequence[int], cache: Any, mask: Tensor, positions: Tensor, **inputs: Any) -> Tensor:
         """The logits for the call's `rows`. `mask` spans the cache and the new tokens."""
-        self.announce(rows, cache)
+        self.announce(rows, cache, step=positions.shape[-1] == 1)
         logits: Tensor = self.model_view(**self.inputs(cache, mask, positions, **inputs)).logits
         return logits
 
-    def announce(self, rows: Sequence[int], cache: Any) -> None:
-        """Say which of the call's rows, and which cache, the next pass is for."""
+    def by_layer_type(self, masks: dict[int | None, Tensor]) -> Any:
+        """A step's masks, by the size of the sliding window, in the form that the model takes."""
+        if self._layer_types is None:
+            return next(iter(masks.values()))
+        sliding = next((mask for window, mask in masks.items() if window is not None), None)
+        return {"full_attention": masks.get(None), "sliding_attention": sliding, "linear_attention": None}
+
+    def announce(self, rows: Sequence[int], cache: Any, step: bool) -> None:
+        """Say which of the call's rows and which cache the next pass is for, and whether it is a single step."""
+        if self._experts_config is not None:
+            set_experts(self._experts_config, one_token=step)
+        self.passes += 1
         self.adapters.select(rows)
         if self.context.biased is not None:
             self.context.biased = cache

@@ -1,5 +1,6 @@
-"""Decode steps of one shape on buffers that never move, which `torch.compile` and CUDA graphs can capture."""
+"""Run a call on fixed steps: choose their shapes, move the cache into their buffers, and write their inputs."""
 
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -8,83 +9,142 @@ from transformers import CompileConfig
 from transformers.masking_utils import create_masks_for_generate
 
 from hf_copt.engine.cache.build import DecodeCache
-from hf_copt.engine.cache.layers import AttentionLayer, WindowedLayer
 from hf_copt.engine.cache.store import Columns
-from hf_copt.engine.compat import would_compile
+from hf_copt.engine.compat import to_device, would_compile
+from hf_copt.engine.model.fixed_step import Extent, FixedStep
+from hf_copt.engine.model.kept_steps import kept_steps
 from hf_copt.engine.model.runner import Runner
+from hf_copt.engine.model.steps import Step, Stepper
 
-# Capacities are rounded up to this, so that calls of similar lengths share one compiled step.
+# Capacities are rounded up to this, so that calls of similar lengths share one step.
 CAPACITY_STEP = 256
+# Freed columns are reclaimed by a copy of the others, which this much room makes rare.
+SLACK = 64
 
 
-class StaticStepLayer(WindowedLayer):
-    """An `AttentionLayer` as a captured step sees it: whole buffers, written at the index that `slot` holds."""
-
+class _Compilable:
     is_compileable = True
 
-    def __init__(self, layer: AttentionLayer, capacity: int, slots: dict[Any, Tensor]) -> None:
-        super().__init__(layer.window)
-        self.stores = [store for store in layer.all_stores if isinstance(store, Columns)]
-        for store in self.stores:
-            store.pin(capacity)
-            torch._dynamo.mark_static_address(store.buffer)
-        self.buffers = [store.buffer for store in self.stores]
-        self.bias = None if layer.key_bias is None else layer.key_bias.buffer.mT
-        device = self.buffers[0].device
-        self.slot = slots.setdefault((layer.window, device), torch.zeros(1, dtype=torch.long, device=device))
-        torch._dynamo.mark_static_address(self.slot)
 
-    def get_seq_length(self) -> int:
-        return self.stores[0].end
+class StaticSteps(Stepper):
+    """At most `steps` steps on `cache`, with spans of at most `longest_span`, which is 0 without replays.
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.buffers[0].shape[2], self.stores[0].offset
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values = self.buffers[:2]
-        return keys.index_copy_(2, self.slot, key_states), values.index_copy_(2, self.slot, value_states)
-
-
-def _step(module: Any, inputs: dict[str, Any]) -> Tensor:
-    logits: Tensor = module(**inputs).logits
-    return logits
-
-
-class StaticSteps:
-    """Runs steps on `cache` for at most `most` columns, with replays that go back at most `lookback`.
-
-    Masks are built outside the captured step, as in stock `generate` with a static cache.
+    Buffers double as they fill, unless the step is compiled: a new shape would then cost more than unused columns do.
     """
 
-    def __init__(self, runner: Runner, cache: DecodeCache, most: int, lookback: int, generation_config: Any) -> None:
-        def fix(layer: Any) -> Any:
-            if not isinstance(layer, AttentionLayer):
-                return layer
-            needed = most if layer.window is None else min(most, layer.window + lookback + CAPACITY_STEP // 2)
-            return StaticStepLayer(layer, -(-needed // CAPACITY_STEP) * CAPACITY_STEP, slots)
+    fixed = True
 
-        slots: dict[Any, Tensor] = {}
-        self._runner, self._main, self._cache = runner, cache, cache.derive(fix)
-        layers = [layer for layer in self._cache.layers if isinstance(layer, StaticStepLayer)]
-        self._stores = [store for layer in layers for store in layer.stores]
-        self._writers = list({id(layer.slot): layer for layer in layers}.values())
-        self._step = _step
-        if would_compile(runner.model, self._cache, generation_config):
-            self._step = torch.compile(_step, **(generation_config.compile_config or CompileConfig()).to_dict())
+    def __init__(self, runner: Runner, cache: DecodeCache, steps: int, longest_span: int, settings: Any) -> None:
+        super().__init__(runner, cache)
+        self._most, self._longest_span = cache.get_seq_length() + steps, longest_span
+        # Two inputs would enter one recurrent state, and a change of rotation would outdate the soft columns.
+        self.pairs = longest_span > 0 and runner.takes_masks and not cache.recurrent and runner.short_limit is None
+        self._forward: Callable[..., Tensor] = FixedStep.forward
+        self._compiled = would_compile(runner.model, _Compilable(), settings)
+        if self._compiled:
+            self._forward = torch.compile(FixedStep.forward, **(settings.compile_config or CompileConfig()).to_dict())
+        self._kept = kept_steps(runner.model) if self._compiled and runner.plain_weights else None
+        self._hard: list[list[Any]] = [layer.all_stores for layer in cache.attention]
+        self._soft = [[Columns(), Columns()] if self.pairs else [] for _ in cache.attention]
+        self._first_with = {layer.window: index for index, layer in reversed(list(enumerate(cache.attention)))}
+        self._step: FixedStep | None = None
+        self._shape: Hashable = None
 
-    def __call__(self, tokens: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+    def __call__(self, step: Step) -> Tensor:
         runner = self._runner
-        for store in self._stores:
+        spans = [
+            0 if row.done or row.state.anchor is None else len(row.raw) - 1 - row.state.anchor for row in step.rows
+        ]
+        if self.pairs and step.soft is None and not self._compiled:
+            self._soft = [[] for _ in self._soft]
+        for layer, stores in zip(self._cache.attention, self._soft, strict=True):
+            for store in stores:
+                store.forget(store.end - min(max(spans), (layer.window or self._most) - 1))
+        fixed = self._fitting(step)
+        stores = [store for group in (*self._hard, *self._soft) for store in group]
+        for store in stores:
             store.reserve(1)
-        for layer in self._writers:
-            layer.slot.fill_(layer.stores[0].end - layer.stores[0].offset)
-        shape = torch.empty(len(tokens), 1, 0, dtype=runner.model.dtype, device=tokens.device)
-        masks = create_masks_for_generate(runner.model_view.config, shape, mask, self._cache)
-        runner.announce(range(len(tokens)), self._cache)
+        self._write_inputs(fixed, step, spans)
+
+        runner.announce([row.index for row in step.rows], fixed.cache, step=True)
+        masks = None if runner.takes_masks else self._stock_masks(fixed, step.mask)
         # A CUDA graph writes its output to the same memory at every step.
-        logits = self._step(runner.model_view, runner.inputs(self._cache, masks, positions, input_ids=tokens)).clone()
-        for store in self._stores:
+        logits = self._forward(fixed, runner, masks).clone()
+        for store in stores:
             store.end += 1
-        for main in self._main.attention:
-            main.slide()
+        for layer in self._cache.attention:
+            layer.slide()
         return logits
+
+    def select(self, slots: Sequence[int]) -> None:
+        for stores in self._soft:
+            for store in stores:
+                store.select(slots)
+
+    def close(self) -> None:
+        if self._kept is not None and self._step is not None:
+            self._kept.give_back(self._shape, self._step)
+        self._step = None
+
+    def _fitting(self, step: Step) -> FixedStep:
+        """The present step, or a new one if the rows or the columns no longer fit."""
+        extents = tuple(map(self._extent, self._first_with))
+        if self._step is not None and (extents, len(step.rows)) == (self._step.extents, len(self._step.tokens)):
+            return self._step
+        soft = step.soft
+        if soft is None and extents[0].soft and self._step is not None and self._step.soft is not None:
+            soft = self._step.soft[: len(step.rows)]  # a compiled step stays paired
+        kinds = tuple((len(stores), stores[0].buffer.dtype) for stores in self._hard)
+        shape = extents, kinds, step.positions.shape, torch.is_inference_mode_enabled()
+        fixed = self._kept and self._kept.take(shape)
+        fixed = fixed or self._new_step(extents, step.positions, soft)
+        for layer, hard, soft_stores in zip(fixed.attention, self._hard, self._soft, strict=True):
+            split = layer.frame.extent.hard
+            for store, buffer in zip(hard, layer.buffers, strict=True):
+                store.pin(buffer[:, :, :split])
+            for store, buffer in zip(soft_stores, layer.buffers, strict=False):
+                store.pin(buffer[:, :, split:])
+        for running, home in zip(self._cache.recurrent, fixed.recurrent, strict=True):
+            running.pin(home)
+        self.close()
+        self._step, self._shape = fixed, shape
+        return fixed
+
+    def _new_step(self, extents: tuple[Extent, ...], positions: Tensor, soft: Tensor | None) -> FixedStep:
+        return FixedStep(self._cache, extents, positions, soft)
+
+    def _extent(self, window: int | None) -> Extent:
+        index = self._first_with[window]
+        hard, soft = self._hard[index][0], self._soft[index]
+        back = 0 if self.pairs else self._longest_span
+        most_hard = self._most if window is None else min(self._most, window + back + SLACK)
+        most_soft = min(self._longest_span, window or self._most) + SLACK
+        now = self._step.frames[window].extent if self._step else Extent(window, 0, 0)
+        soft_columns = self._capacity(soft[0], now.soft, most_soft) if soft else 0
+        return Extent(window, self._capacity(hard, now.hard, most_hard), soft_columns)
+
+    def _capacity(self, store: Columns, present: int, most: int) -> int:
+        needed = most if self._compiled else store.end - store.start + SLACK
+        doubled = max(present, CAPACITY_STEP, 1 << (needed - 1).bit_length())
+        return min(doubled, -(-most // CAPACITY_STEP) * CAPACITY_STEP)
+
+    def _write_inputs(self, fixed: FixedStep, step: Step, spans: list[int]) -> None:
+        device = step.mask.device
+        fixed.tokens.copy_(step.tokens)
+        fixed.positions.copy_(step.positions)
+        if fixed.soft is not None and step.soft is not None:
+            fixed.soft.copy_(step.soft)
+            fixed.spans.copy_(to_device(spans, device)[:, None])
+        for window, frame in fixed.frames.items():
+            index = self._first_with[window]
+            hard = self._hard[index][0]
+            slots = [frame.extent.hard + store.end - store.offset for store in self._soft[index][:1]]
+            frame.slots.copy_(to_device([*slots, hard.end - hard.offset], device))
+            frame.seen[:, : hard.end + 1 - hard.offset] = step.mask[:, hard.offset :]
+
+    def _stock_masks(self, fixed: FixedStep, mask: Tensor) -> Any:
+        """The masks of the model's own attention, made outside the step as in stock `generate`."""
+        for layer, (keys, *_) in zip(fixed.attention, self._hard, strict=True):
+            layer.length, layer.offset = keys.end, keys.offset
+        shape = torch.empty(len(mask), 1, 0, dtype=self._runner.dtype, device=mask.device)
+        return create_masks_for_generate(self._runner.model_view.config, shape, mask, fixed.cache)

@@ -38,7 +38,8 @@ def test_each_token_is_that_of_a_pass_with_no_cache(length):
     with torch.no_grad():
         for _ in range(24):
             ids = torch.cat([ids, model(ids, use_cache=False).logits[:, -1:].argmax(-1)], 1)
-    assert generate(model, inputs, eos_token_id=999).traces[0].raw_ids == ids[0, length:].tolist()
+    for options in ({}, {"prompt_lookup_num_tokens": 6}):
+        assert generate(model, inputs, eos_token_id=999, **options).traces[0].raw_ids == ids[0, length:].tolist()
 
 
 @pytest.mark.parametrize("window", [None, 12])

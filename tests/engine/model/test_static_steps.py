@@ -1,25 +1,120 @@
-"""Steps of a fixed shape: equal to the eager ones, and captured whole."""
+"""Steps of a fixed shape: equal to the eager ones, free of replays, and captured whole."""
 
+import copy
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
 import torch
 from slow_reference import assert_same
-from testbed import HARD, MIXED, load, run
+from testbed import HARD, MIXED, OPTIONS, encode, load, run, sums
+from tiny_models import end_drafts, family
 from torch.overrides import TorchFunctionMode
 from transformers import CompileConfig
 
 from hf_copt.engine.decoding import batch
+from hf_copt.engine.model import kept_steps, static_steps
+from hf_copt.engine.model.fixed_step import FixedStep
+
+STATIC = {"cache_implementation": "static"}
+
+
+def generate(model, questions, **options):
+    tokenizer = load("qwen3")[1]
+    options = {"tokenizer": tokenizer, "custom_generate": "copt", "return_dict_in_generate": True} | OPTIONS | options
+    return model.generate(**encode(tokenizer, questions), **options)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The fixed step of each pass."""
+    seen, forward = [], FixedStep.forward
+    monkeypatch.setattr(FixedStep, "forward", lambda step, *args: seen.append(step) or forward(step, *args))
+    return seen
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Calls behave as compiled ones do, without the wait."""
+    monkeypatch.setattr(static_steps, "would_compile", lambda *_: True)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
 @pytest.mark.parametrize("show_draft", ["adaptive", "never"])
 def test_fixed_steps_equal_the_eager_ones(name, show_draft):
-    fixed = run(name, MIXED[:3], show_draft=show_draft, cache_implementation="static").traces
-    assert_same(fixed, run(name, MIXED[:3], show_draft=show_draft).traces)
+    assert_same(
+        run(name, MIXED, show_draft=show_draft, **STATIC).traces, run(name, MIXED, show_draft=show_draft).traces
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss"])
+def test_a_batch_of_uneven_drafts_makes_one_pass_a_step_and_halves_as_rows_finish(name, steps):
+    questions = [question for question, _ in sums(32)]
+    fixed, eager = run(name, questions, **STATIC), run(name, questions)
+    assert_same(fixed.traces, eager.traces)
+    fed = [trace.total_tokens - 1 for trace in fixed.traces]
+    assert fixed._passes == max(fed) < eager._passes
+    for index, step in enumerate(steps):
+        running = sum(count > index for count in fed)
+        assert running <= len(step.tokens) < 2 * running
+
+
+@pytest.mark.parametrize("name", ["Qwen3", "gpt-oss", "Mistral", "Qwen3.5"])
+def test_buffers_grow_and_reclaim_their_columns(name, steps, monkeypatch):
+    monkeypatch.setattr(static_steps, "CAPACITY_STEP", 4)
+    monkeypatch.setattr(static_steps, "SLACK", 2)
+    model, options = family(name), {"tau_a": -1e9, "tau_r": 0.3, "max_new_tokens": 90, "logits_processor": [end_drafts]}
+    assert_same(generate(model, MIXED[:3], **options, **STATIC).traces, generate(model, MIXED[:3], **options).traces)
+    assert len({step.extents for step in steps}) > 1
+
+
+def test_the_soft_input_is_dropped_once_nothing_can_be_scored(steps):
+    options = {"show_draft": "never", "tau_a": -1.0}
+    (trace,) = run("qwen3", [HARD], **options, **STATIC).traces
+    assert [step.soft is not None for step in steps] == [n < trace.draft_steps - 1 for n in range(len(steps))]
+    assert len(steps) > trace.draft_steps
+
+
+@pytest.mark.parametrize("show_draft", ["adaptive", "never"])
+def test_compiled_steps_serve_the_next_call_and_only_one_thread_at_a_time(name, show_draft, steps, compiled):
+    def call(questions, **options):
+        return run(name, questions, show_draft=show_draft, **options).traces
+
+    assert_same(call(MIXED[:2], **STATIC), call(MIXED[:2]))
+    first = steps[0]
+    steps.clear()
+    assert_same(call(MIXED[1:3], **STATIC), call(MIXED[1:3]))
+    assert steps[0] is first
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(lambda questions: call(questions, **STATIC), (MIXED[:2], MIXED[1:3])))
+    assert_same(together[0] + together[1], call(MIXED[:2]) + call(MIXED[1:3]))
+
+
+def test_kept_steps_go_with_their_weights_and_stay_within_their_memory(steps, compiled, monkeypatch):
+    model = copy.deepcopy(load("qwen3")[0])
+    generate(model, [HARD], **STATIC)
+    generate(model.double(), [HARD], **STATIC)
+    old, new = weakref.ref(steps[0]), weakref.ref(steps[-1])
+    steps.clear()
+    gc.collect()
+    assert old() is None
+    assert new() is not None
+    del model
+    gc.collect()
+    assert new() is None
+
+    monkeypatch.setattr(kept_steps, "MIN_KEPT_BYTES", 0)
+    monkeypatch.setattr(kept_steps, "WEIGHT_SHARE", 1000)
+    model = copy.deepcopy(load("qwen3")[0])
+    for _ in range(2):
+        generate(model, [HARD], **STATIC)
+    assert steps[0] is not steps[-1]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5", "gpt_oss"])
-def test_one_graph_without_breaks_serves_every_step_of_two_calls(name):
+def test_a_graph_without_breaks_serves_each_batch_size_of_two_calls(name):
     graphs = []
     config = CompileConfig(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward, mode=None)
     config._compile_all_devices = True
@@ -31,11 +126,10 @@ def test_one_graph_without_breaks_serves_every_step_of_two_calls(name):
         model.set_experts_implementation("batched_mm")
     try:
         for questions in (MIXED[:2], MIXED[1:3]):
-            compiled = run(name, questions, cache_implementation="static", compile_config=config).traces
-            assert_same(compiled, run(name, questions).traces)
+            assert_same(run(name, questions, compile_config=config, **STATIC).traces, run(name, questions).traces)
     finally:
         model.config._experts_implementation = experts
-    assert len(graphs) == 1
+    assert len(graphs) == 2
 
 
 class HostReads(TorchFunctionMode):

@@ -1,0 +1,61 @@
+"""Steps of one row that feed guessed tokens behind the chosen one, so that a right guess needs no pass of its own.
+
+The loop still chooses every token from the model's own logits. A guess decides only whether those are already there,
+so greedy tokens, scores and the distribution of samples are those of plain steps.
+"""
+
+import torch
+from torch import Tensor
+
+from hf_copt.core.rows.guesses import Guesser
+from hf_copt.core.rows.row import Row
+from hf_copt.engine.cache.build import DecodeCache
+from hf_copt.engine.cache.layers import AttentionLookahead
+from hf_copt.engine.cache.store import ALL_ROWS
+from hf_copt.engine.compat import to_device
+from hf_copt.engine.model.runner import Runner
+from hf_copt.engine.model.steps import Step, Stepper
+
+
+class LookupSteps(Stepper):
+    """Guesses up to `count` tokens a pass. Their keys and values join the cache only as the guesses come true."""
+
+    def __init__(self, runner: Runner, cache: DecodeCache, guesser: Guesser, count: int) -> None:
+        super().__init__(runner, cache)
+        self._guesser, self._count = guesser, count
+        self._fed: list[int] = []  # the last pass's tokens
+        self._used = 0
+        self._logits = torch.empty(0)
+        self._views: list[AttentionLookahead] = []
+
+    def __call__(self, step: Step) -> Tensor:
+        (row,) = step.rows
+        token = row.raw[-1]
+        self._guesser.add(token)
+        if step.remasked or self._fed[self._used : self._used + 1] != [token]:
+            self._fed, self._used = [token, *self._guesses(row, step.positions)], 0
+            if len(self._fed) == 1:
+                self._fed = []
+                return super().__call__(step)
+            self._look_ahead(step)
+        for view in self._views:
+            view.keep(self._used)
+        self._used += 1
+        return self._logits[:, self._used - 1 : self._used]
+
+    def _guesses(self, row: Row, positions: Tensor) -> list[int]:
+        if row.just_rejected:  # what follows sees another context
+            return []
+        room = row.state.positions_left - len(row.raw) - 1
+        if (short := self._runner.short_limit) is not None and not self._runner.long_rotation:
+            room = min(room, short - int(positions.max()) - 1)
+        count = max(0, min(self._count, room))
+        return list(row.state.forced)[:count] or self._guesser.guess(count)
+
+    def _look_ahead(self, step: Step) -> None:
+        device, length = step.mask.device, len(self._fed)
+        view = self._cache.derive(lambda layer: layer.lookahead_view(ALL_ROWS))
+        self._views = [layer for layer in view.layers if isinstance(layer, AttentionLookahead)]
+        mask = torch.cat([step.mask, step.mask.new_ones(1, length - 1)], 1)
+        positions = step.positions + torch.arange(length, device=device)
+        self._logits = self._runner.forward([0], view, mask, positions, input_ids=to_device([self._fed], device))
