@@ -1,9 +1,10 @@
 """CopT's worst case against stock `generate`, for the same number of steps.
 
-No row ever ends, so every draft reaches its cap, every row thinks, and a chunk is scored every quarter of the cap.
+Every draft is rejected and no row ever ends, so a row's chunk is scored every quarter of its draft's length.
 """
 
 import copy
+import random
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -28,7 +29,9 @@ class Workload:
 
     Attributes:
         context: If set, the prompts have this many tokens. All but the last few are prefilled once, before timing.
-        score_draft: End each draft just short of its cap, so that it is scored as well.
+        draft_cap: The mean length of the drafts, which are spread evenly from half of it to one and a half times it.
+        even_drafts: Cut all drafts at that length instead, so that all rows share their replays.
+        score_draft: Score those drafts as well. Uneven ones always are.
         cache, stock_cache: `dynamic`, `static` or `int8`, for CopT and for stock `generate`.
     """
 
@@ -41,14 +44,15 @@ class Workload:
     cache: str = "dynamic"
     stock_cache: str = "dynamic"
     repeats: int = 3
+    even_drafts: bool = False
 
 
 def compare_decoding(model: Any, tokenizer: Any, workload: Workload) -> dict[str, Any]:
     """Run both methods `repeats` times, changing which goes first."""
     bench = _Bench(model, tokenizer, workload)
-    compiled = "static" in (workload.cache, workload.stock_cache)
-    # Compilation depends on the length, so it has to be warmed up at the full one.
-    warm = workload.new_tokens if compiled else min(workload.new_tokens, WARM_UP_TOKENS)
+    captured = "static" in (workload.cache, workload.stock_cache) or model.device.type != "cpu"
+    # A captured step depends on the length, so it has to be warmed up at the full one.
+    warm = workload.new_tokens if captured else min(workload.new_tokens, WARM_UP_TOKENS)
     markers = max(trace.total_tokens for trace in bench.copt(warm).result.traces) - warm
     bench.stock(warm + markers)
     steps = workload.new_tokens + markers
@@ -76,6 +80,7 @@ def compare_decoding(model: Any, tokenizer: Any, workload: Workload) -> dict[str
         ratios["peak_memory"] = copt_summary["peak_mib"] / stock_summary["peak_mib"]
     settings = asdict(workload) | {"prompt_tokens": bench.inputs["input_ids"].shape[1], "steps": steps}
     settings["chunks_scored"] = len(ours[0].result.traces[0].kappa_r)
+    copt_summary["passes_a_step"] = ours[0].result._passes / max(1, steps - 1)  # the last token is not fed
     stock_step = stock_summary["step_ms"]["median"] / 1000
     gates = {gate: bench.gate_step(gate) / stock_step for gate in ("logprob", "entropy")}
     report = {"settings": settings, "copt": copt_summary, "stock": stock_summary, "copt_over_stock": ratios}
@@ -87,9 +92,10 @@ class _Bench:
         self._model, self._tokenizer, self._workload = model, tokenizer, workload
         self.inputs = prompts(tokenizer, workload.batch_size, workload.context, model.device)
         self._vocabulary = model.config.get_text_config(decoder=True).vocab_size
+        self._ends_drafts = workload.score_draft or not workload.even_drafts
         self._options = {
             **({"do_sample": False} if workload.greedy else SAMPLING),
-            "eos_token_id": self._vocabulary - 1 if workload.score_draft else self._vocabulary,  # beyond any choice
+            "eos_token_id": self._vocabulary - 1 if self._ends_drafts else self._vocabulary,  # beyond any choice
             "pad_token_id": tokenizer.pad_token_id,
         }
         self._prefixes = {kind: self._prefill(kind) for kind in {workload.cache, workload.stock_cache}}
@@ -100,14 +106,17 @@ class _Bench:
             min(workload.draft_cap, max(2, new_tokens // 2)) if new_tokens < workload.new_tokens else workload.draft_cap
         )
         options: dict[str, Any] = {"draft_max_new_tokens": cap, "ensure_answer": False, "tau_a": -torch.inf}
-        if workload.score_draft:
-            options |= {"draft_max_new_tokens": 0, "logits_processor": LogitsProcessorList([_EndAfter(cap)])}
+        if self._ends_drafts:
+            rows = workload.batch_size
+            lengths = [cap if workload.even_drafts else cap * (rows + 2 * row + 1) // (2 * rows) for row in range(rows)]
+            random.Random(0).shuffle(lengths)  # rows that are due together are seldom neighbours
+            options |= {"draft_max_new_tokens": 0, "logits_processor": self._ending(lengths)}
         options |= {"custom_generate": "copt", "tokenizer": self._tokenizer, "return_dict_in_generate": True}
         return self._run(workload.cache, 1, max_new_tokens=new_tokens, **options)
 
     def stock(self, steps: int) -> Measurement:
         workload = self._workload
-        options = {"logits_processor": LogitsProcessorList([_EndAfter(None)])} if workload.score_draft else {}
+        options = {"logits_processor": self._ending([-1])} if self._ends_drafts else {}
         return self._run(workload.stock_cache, workload.batch_size, max_new_tokens=steps, **options)
 
     def gate_step(self, gate: str) -> float:
@@ -121,6 +130,9 @@ class _Bench:
                 tape.record(logits, tokens)
 
         return measure(self._model, record).seconds / GATE_STEPS
+
+    def _ending(self, lengths: list[int]) -> LogitsProcessorList:
+        return LogitsProcessorList([_EndAfter(torch.tensor(lengths, device=self._model.device))])
 
     def _prefill(self, kind: str) -> Any:
         if kind == "static" or (kind == "dynamic" and not self._workload.context):
@@ -154,13 +166,13 @@ class _Bench:
 
 
 class _EndAfter:
-    """Makes the last token of the vocabulary the choice after `count` others, and at no other step."""
+    """Makes the last token of the vocabulary each row's choice after its count of others, and at no other step."""
 
-    def __init__(self, count: int | None) -> None:
-        self._count, self._calls = count, 0
+    def __init__(self, counts: Tensor) -> None:
+        self._counts, self._calls = counts, 0
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        scores[:, -1] = 1e4 if self._calls == self._count else -torch.inf
+        scores[:, -1] = torch.where(self._counts == self._calls, 1e4, -torch.inf)
         self._calls += 1
         return scores
 

@@ -6,6 +6,7 @@ from typing import Any
 from hf_copt.benchmarks.decoding import Workload, compare_decoding
 from hf_copt.benchmarks.documents import PassKey, compare_documents
 from hf_copt.benchmarks.int8 import CacheTest, compare_caches
+from hf_copt.benchmarks.lookup import Guessing, compare_lookup
 from hf_copt.benchmarks.measure import describe_machine
 from hf_copt.benchmarks.models import random_model
 from hf_copt.benchmarks.serving import Traffic, compare_serving
@@ -17,6 +18,7 @@ CACHES = ("dynamic", "static", "int8")
 MODES: dict[str, tuple[Any, Any]] = {
     "decode": (Workload, compare_decoding),
     "document": (PassKey, compare_documents),
+    "lookup": (Guessing, compare_lookup),
     "int8": (CacheTest, compare_caches),
     "vllm": (Traffic, compare_serving),
 }

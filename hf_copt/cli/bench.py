@@ -31,8 +31,9 @@ _COUNTS = {
     "window_overlap": "document: tokens that neighbouring windows share (0)",
     "keep_windows": "document: windows to keep (1)",
     "capacity": "document: tokens to keep of each window (all)",
-    "trials": "document: how many documents (8)",
+    "trials": "document: how many documents (8); lookup: how many questions (3)",
     "truncate_to": "document: tokens of it in the truncated prompt (as many as the kept windows hold)",
+    "guesses": "lookup: tokens guessed in a pass (4)",
     "recent_window": "int8: tokens at full precision (128)",
 }
 
@@ -54,13 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--" + name.replace("_", "-"), type=int, metavar="N", help=summary)
     switch: dict[str, Any] = {"action": "store_true", "default": None}
     parser.add_argument("--greedy", **switch, help="decode, vllm: choose greedily instead of sampling")
-    parser.add_argument("--score-draft", **switch, help="decode: end each draft at the cap, so that it is scored")
+    parser.add_argument("--even-drafts", **switch, help="decode: cut all drafts at one length, unscored")
+    parser.add_argument("--score-draft", **switch, help="decode: score even drafts too, as uneven ones are")
     parser.add_argument("--straddle", **switch, help="document: hide each key across the end of a window")
     parser.add_argument("--cache", choices=CACHES, help="decode: CopT's cache (dynamic)")
     parser.add_argument("--stock-cache", choices=CACHES, help="decode: stock generate's cache (dynamic)")
     parser.add_argument("--baselines", action=argparse.BooleanOptionalAction, help="document: run stock generate too")
     parser.add_argument("--granularity", choices=GRANULARITIES, help="int8: what shares a scale (token)")
-    parser.add_argument("--gate", choices=GATES, help="vllm: the draft's score (kappa)")
+    parser.add_argument("--gate", choices=GATES, help="lookup, vllm: the draft's score (kappa)")
     parser.add_argument("--show-draft", choices=("never", "adaptive"), help="vllm: while thinking (never)")
     parser.add_argument("--think-share", type=float, metavar="X", help="vllm: the share of drafts rejected (0.5)")
     parser.add_argument("--engine-args", type=json.loads, metavar="JSON", help="vllm: more arguments of vllm.LLM")

@@ -25,7 +25,7 @@ def bench(capsys, *arguments):
         ["--model", str(MODELS / "gpt_oss"), "--greedy", "--dtype", "bfloat16"],
         [*RANDOM, "hybrid", "--context", "90"],
         [*RANDOM, "sliding", "--cache", "static", "--stock-cache", "int8"],
-        [*RANDOM, str(MODELS / "qwen3" / "config.json"), "--score-draft"],
+        [*RANDOM, str(MODELS / "qwen3" / "config.json"), "--even-drafts", "--score-draft"],
     ],
 )
 def test_decoding_is_compared_over_the_same_steps(capsys, arguments):
@@ -34,6 +34,19 @@ def test_decoding_is_compared_over_the_same_steps(capsys, arguments):
     assert report["settings"]["chunks_scored"] >= 3
     seconds = report["copt"]["seconds"]["median"] / report["stock"]["seconds"]["median"]
     assert report["copt_over_stock"]["time"]["median"] == pytest.approx(seconds)
+
+
+def test_drafts_are_uneven_unless_asked_and_fixed_steps_need_no_more_passes(capsys):
+    def passes(*flags):
+        return bench(capsys, *SHORT, *RANDOM, "dense", *flags)["copt"]["passes_a_step"]
+
+    assert passes() > passes("--even-drafts") > passes("--cache", "static") == 1
+
+
+def test_the_lookup_mode_gives_stock_the_same_text_to_write(capsys):
+    report = bench(capsys, "--mode", "lookup", "--trials", "1", "--new-tokens", "24", "--dtype", "float32")
+    assert report["replies"]["same_tokens_as_stock"] == "1 of 1"
+    assert report["replies"]["tokens_a_pass"] > 1
 
 
 def test_the_document_mode_runs_both_baselines(capsys):
