@@ -15,6 +15,7 @@ from hf_copt.documents import document_inputs
 from hf_copt.engine.cache.int8 import Int8Cache, cache_memory_bytes
 from hf_copt.engine.call.output import CoptOutput
 from hf_copt.engine.decoding.guard import GenerationGuard
+from hf_copt.engine.prefill.prompt_cache import PromptCache
 from hf_copt.moved import alias_old_modules
 from hf_copt.plugin import Strategy, register
 
@@ -57,6 +58,7 @@ __all__ = [
     "GenerationGuard",
     "Int8Cache",
     "ParallelCompConfig",
+    "PromptCache",
     "ThinkShare",
     "ThinkingFormat",
     "TokenEvent",

@@ -99,6 +99,18 @@ def test_a_built_recipe_takes_the_packages_own_objects(built):
     assert guards[0].reasons == guards[1].reasons == ["time_limit"] * 2
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
+def test_a_built_recipe_and_the_package_share_a_prompt_cache(built, name):
+    (model, tokenizer), cache, fed = load(name), hf_copt.PromptCache(), []
+    recipe = {"custom_generate": built, "trust_remote_code": True}
+    with model.register_forward_pre_hook(lambda _, __, kwargs: fed.append(kwargs.get("input_ids")), with_kwargs=True):
+        for route in (recipe, {"custom_generate": "copt"}, recipe):
+            fed.clear()
+            out = model.generate(**encode(tokenizer, [HARD]), **route, **OPTIONS, prompt_cache=cache)
+            assert torch.equal(out, direct_call(name, (HARD,)).sequences)
+    assert fed[0].shape[1] <= 2
+
+
 def test_a_recipe_refuses_bad_options(recipe):
     with pytest.raises(ValueError, match="Did you mean 'parallel_comp'"):
         both(recipe, dict, strategy="parallelcomp")

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+_QUESTION = "hf-copt's stand-in for a question"
 _REPLY = "hf-copt's stand-in for a reply"
 
 
@@ -63,6 +64,14 @@ class Vocabulary:
             _, found, rest = self._render([{"role": role, "content": text} for role, text in turns]).partition(_REPLY)
             self._follow_ups[question] = rest if found else None
         return self._follow_ups[question]
+
+    @cached_property
+    def reply_lead(self) -> list[int]:
+        """The tokens between a question and its reply, once that turn is over. Empty without a chat format."""
+        turns = zip(("user", "assistant", "user"), (_QUESTION, _REPLY, "?"), strict=True)
+        text = self._render([{"role": role, "content": text} for role, text in turns])
+        lead, found, _ = text.partition(_QUESTION)[2].partition(_REPLY)
+        return self._encode(lead) if found else []
 
     def _render(self, chat: list[dict[str, str]]) -> str:
         if not self._spells_control_tokens:

@@ -70,8 +70,16 @@ def layer_factory(given: Any, implementation: str | None, most: int) -> LayerFac
     if hasattr(given, "int8_settings") or implementation == "quantized":
         settings = getattr(given, "int8_settings", (DEFAULT_RECENT_WINDOW, "token"))
         return partial(Int8Layer, make_store=partial(Int8Store, *settings))
-    offload = implementation in ("offloaded", "offloaded_static") or getattr(given, "offloading", False)
-    return partial(AttentionLayer, make_store=partial(Columns, most, offload))
+    return partial(AttentionLayer, make_store=partial(Columns, most, offloads(given, implementation)))
+
+
+def offloads(given: Any, implementation: str | None) -> bool:
+    """Whether the caller wants keys and values in host memory."""
+    return implementation in ("offloaded", "offloaded_static") or bool(getattr(given, "offloading", False))
+
+
+def holds_tokens(given: Any) -> bool:
+    return isinstance(given, Cache) and int(given.get_seq_length()) > 0
 
 
 def build_cache(model: Any, make_layer: LayerFactory, given: Any = None, rows: int = 0) -> DecodeCache:

@@ -27,6 +27,7 @@ from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows.setup import config_for
 from hf_copt.core.validation import generation_setting
 from hf_copt.core.window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, resolve_window_config
+from hf_copt.engine.cache.build import holds_tokens
 from hf_copt.engine.call.support import check_model, refuse_arguments, warn_of_grammars
 from hf_copt.engine.call.tokenizer import tokenizer_of
 from hf_copt.engine.compat import CACHE_NAMES, end_ids, wants_synced_steps
@@ -41,7 +42,11 @@ PER_TOKEN_EXTRAS = ("position_ids", "token_type_ids", "mm_token_type_ids")
 _PER_TOKEN = ("inputs", "input_ids", "inputs_embeds", "attention_mask", *PER_TOKEN_EXTRAS)
 DEFAULT_NEW_TOKENS = 20
 _STOCK_NAMES = frozenset(vars(GenerationConfig()))
-_OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", "constraint_factory", "on_event", "document_span", "document")
+_PLAIN_ARGUMENTS = ("constraint_factory", "on_event", "document_span", "document", "prompt_cache")
+_OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", *_PLAIN_ARGUMENTS)
+# A recipe of another release has its own copy of the engine. Raise this when what a `PromptCache` holds, or how it is
+# asked, changes.
+PROMPT_CACHE_PROTOCOL = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +57,7 @@ class Request:
         config: `None` if the rows are to be decoded in the ordinary way.
         ids: The prompts as given. They may be only the tail of `mask`, if `cache` holds the rest.
         model_inputs: What else the prompt's forward pass takes, such as positions and images.
+        prompt_cache: A `PromptCache`, of this package or of a recipe's copy of it, or `None`.
         end_ids: The end tokens, with the one that ends a turn first.
         draft_only: For `evaluate` and `calibrate`, which pass `_draft_only=True`: rows end at their verdicts.
     """
@@ -67,6 +73,7 @@ class Request:
     model_inputs: dict[str, Any]
     cache: Any
     cache_implementation: str | None
+    prompt_cache: Any
     processors: Sequence[Any]
     criteria: Sequence[Any]
     stop_strings: Sequence[str]
@@ -82,6 +89,10 @@ class Request:
     @property
     def has_document(self) -> bool:
         return self.config is None or self.document_span is not None or self.document is not None
+
+    @property
+    def holds_prefix(self) -> bool:
+        return holds_tokens(self.cache)
 
     @property
     def static_steps(self) -> bool:
@@ -139,6 +150,7 @@ def _check(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool) ->
         if name in kwargs and not callable(kwargs[name]):
             raise TypeError(f"`{name}` must be callable, but is {kwargs[name]!r}.")
     _check_prompt(kwargs)
+    _check_prompt_cache(kwargs)
     warn_of_grammars(kwargs.get("logits_processor", ()) if copt else ())
 
 
@@ -168,7 +180,7 @@ def _take_own(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool)
         "allowed_tokens": kwargs.pop("prefix_allowed_tokens_fn", None),
         "draft_only": kwargs.pop("_draft_only", False),
         "synced": _is_synced(model, kwargs.pop("synced_gpus", None)),
-        **{name: kwargs.pop(name, None) for name in ("constraint_factory", "on_event", "document_span", "document")},
+        **{name: kwargs.pop(name, None) for name in _PLAIN_ARGUMENTS},
     }
 
 
@@ -255,6 +267,26 @@ def _is_synced(model: Any, given: bool | None) -> bool:
     if synced and not torch.distributed.is_initialized():
         raise ValueError("`synced_gpus=True` needs a process group. Launch with torchrun or accelerate, or drop it.")
     return synced
+
+
+def _check_prompt_cache(kwargs: dict[str, Any]) -> None:
+    for name in CACHE_NAMES:
+        if _is_prompt_cache(kwargs.get(name)):
+            raise TypeError(f"A `PromptCache` was passed as `{name}`. Pass it as `prompt_cache`.")
+    if (given := kwargs.get("prompt_cache")) is None:
+        return
+    if not _is_prompt_cache(given):
+        raise TypeError(f"`prompt_cache` must be an `hf_copt.PromptCache()`, but is {given!r}.")
+    if given._protocol != PROMPT_CACHE_PROTOCOL:
+        raise ValueError(
+            "`prompt_cache` comes from another release of hf-copt than this recipe, and they do not fit. Build the "
+            "recipe again, or pass custom_generate='copt'."
+        )
+
+
+def _is_prompt_cache(value: object) -> bool:
+    # Not by class: a self-contained recipe has its own copy of it.
+    return hasattr(value, "_visit") and hasattr(value, "_protocol") and not isinstance(value, type)
 
 
 def _check_prompt(kwargs: dict[str, Any]) -> None:

@@ -25,6 +25,10 @@ class Layout:
         """The length of the cache if every window is kept."""
         return len(self.prefix) + sum(stop - start for start, stop in self.chunks) + len(self.question)
 
+    def reach(self) -> int:
+        """How many positions the prompt takes up."""
+        return len(self.prefix) + max(stop - start for start, stop in self.chunks) + len(self.question)
+
     def span(self, window: int) -> tuple[int, int]:
         start, stop = self.chunks[window]
         return self.columns[start], self.columns[stop - 1] + 1

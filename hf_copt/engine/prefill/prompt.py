@@ -10,7 +10,7 @@ from hf_copt.engine.call.request import PER_TOKEN_EXTRAS, Request
 from hf_copt.engine.compat import CACHE_NAMES, stock_prefill
 from hf_copt.engine.decoding.batch import Prefilled
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.prefill.shared_prefix import read_shared_prefix
+from hf_copt.engine.prefill.shared_prefix import prefill_once
 
 
 def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefilled:
@@ -21,6 +21,8 @@ def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefi
     inputs.setdefault("position_ids", (mask.cumsum(1) - 1).clamp_min(0))
     runner.long_rotation = runner.short_limit is not None and int(inputs["position_ids"].max()) >= runner.short_limit
     cache = build_cache(model, make_layer, request.cache, len(ids))
+    if (start := prefill_once(request, runner, make_layer, inputs["position_ids"])) is not None:
+        return start
     cached = cache.get_seq_length()
     if runner.long_rotation and 0 < cached <= (runner.short_limit or 0):
         if ids.shape != mask.shape:
@@ -60,8 +62,6 @@ def prefill(request: Request, runner: Runner, make_layer: LayerFactory) -> Prefi
         )
 
     positions = inputs["position_ids"]
-    if not cached and (runner.short_limit is None or mask.shape[1] <= runner.short_limit):
-        read_shared_prefix(request, runner, cache, ids, mask, positions)
     inputs |= {runner.cache_key: cache, "attention_mask": mask.long(), "use_cache": True}
     output = stock_prefill(model, ids, request.generation_config, inputs)
     if cache.get_seq_length() != mask.shape[1]:
