@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, TextIO
 
 import torch
@@ -12,6 +13,9 @@ from hf_copt.core.events import Event
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.trace import CoptTrace
+from hf_copt.engine.cache.build import holds_tokens
+from hf_copt.engine.compat import CACHE_NAMES, wants_synced_steps
+from hf_copt.engine.prefill.prompt_cache import PromptCache
 from hf_copt.interactive.document import DocumentTrace, Reading, check_document, document_options, with_document
 from hf_copt.interactive.live import LiveView
 from hf_copt.prompting import Chat, ModelSource, Speaker, split_options
@@ -20,6 +24,7 @@ from hf_copt.prompting import Chat, ModelSource, Speaker, split_options
 def ask(question: str, model: ModelSource, **options: Any) -> CoptTrace:
     """Answer one question with CopT, and return its trace. The options are those of `chat`."""
     _check(question)
+    options.setdefault("prompt_cache", None)  # there is no later turn to keep the prompt for
     return next(chat([question], model, **options))
 
 
@@ -40,7 +45,8 @@ def chat(
 ) -> Iterator[CoptTrace]:
     """Hold a conversation: yield a trace for each question, and take the next only after that.
 
-    Later turns see the earlier questions and answers, but no draft and no thinking.
+    Later turns see the earlier questions and answers, but no draft and no thinking. They read only what is new, through
+    a `PromptCache`: the chat's own, unless `prompt_cache` is given. `prompt_cache=None` turns that off.
 
     Args:
         model: A Hub name, a folder or a loaded model. `device`, `dtype` and `trust_remote_code` say how to load it.
@@ -59,6 +65,8 @@ def chat(
     speaker = Speaker.open(model, tokenizer, template_args, device, dtype, trust_remote_code)
     if document is not None:
         others |= document_options(speaker, document, others)
+    if "prompt_cache" not in generate_kwargs and _takes_prompt_cache(speaker, others):
+        others["prompt_cache"] = PromptCache()
     stream = sys.stdout if show is True else show or None
     if seed is not None:
         torch.manual_seed(seed)
@@ -79,6 +87,13 @@ def chat(
 def _check(question: str) -> None:
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f"The question is {question!r}. Give some text.")
+
+
+def _takes_prompt_cache(speaker: Speaker, options: Mapping[str, Any]) -> bool:
+    # A recipe that has replaced the model's `generate` may be older than the argument.
+    if isinstance(speaker.model.generate, partial) or wants_synced_steps(speaker.model, options.get("synced_gpus")):
+        return False
+    return not any(holds_tokens(options.get(name)) for name in CACHE_NAMES)
 
 
 def _reply(
