@@ -9,6 +9,14 @@ from hf_copt.benchmarks.int8 import CacheTest, compare_caches
 from hf_copt.benchmarks.lookup import Guessing, compare_lookup
 from hf_copt.benchmarks.measure import describe_machine
 from hf_copt.benchmarks.models import random_model
+from hf_copt.benchmarks.prompts import (
+    Conversation,
+    SharedPrefix,
+    TwoQuestions,
+    compare_prefixes,
+    compare_questions,
+    compare_turns,
+)
 from hf_copt.benchmarks.serving import Traffic, compare_serving
 from hf_copt.common.loading import load_model
 from hf_copt.core.validation import one_of, whole_number
@@ -17,6 +25,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHES = ("dynamic", "static", "int8")
 MODES: dict[str, tuple[Any, Any]] = {
     "decode": (Workload, compare_decoding),
+    "prefix": (SharedPrefix, compare_prefixes),
+    "chat": (Conversation, compare_turns),
+    "questions": (TwoQuestions, compare_questions),
     "document": (PassKey, compare_documents),
     "lookup": (Guessing, compare_lookup),
     "int8": (CacheTest, compare_caches),

@@ -16,20 +16,25 @@ from hf_copt.engine.cache.int8_store import GRANULARITIES
 EXAMPLES = """examples:
   hf-copt bench --batch-size 8
   hf-copt bench --model qwen3-8b --random-weights --device cuda --cache static --stock-cache static
+  hf-copt bench --mode prefix --batch-size 8 --system-tokens 600
+  hf-copt bench --mode chat --turns 5
+  hf-copt bench --mode questions --document-tokens 8000
   hf-copt bench --mode document --document-tokens 8000 --window-size 512 --trials 2
   hf-copt bench --mode int8 --text book.txt
   hf-copt bench --mode vllm --gate logprob --engine-args '{"max_model_len": 512}'"""
 
 _COUNTS = {
-    "batch_size": "decode: rows in the batch (1); vllm: requests at once (16)",
+    "batch_size": "decode: rows in the batch (1); prefix: the same (8); vllm: requests at once (16)",
     "new_tokens": "decode, vllm: steps after the skip marker (192)",
     "draft_cap": "decode, vllm: the draft's length; a chunk is a quarter of it (64)",
     "context": "decode: tokens in each prompt (a short question); int8: tokens in the cache (2048)",
-    "repeats": "decode, int8, vllm: timed runs of each method (3)",
-    "document_tokens": "document: its length (2048)",
-    "window_size": "document: tokens in a window (256)",
-    "window_overlap": "document: tokens that neighbouring windows share (0)",
-    "keep_windows": "document: windows to keep (1)",
+    "repeats": "all but document: timed runs of each method (3)",
+    "system_tokens": "prefix, chat: the system message's length (600)",
+    "turns": "chat: its length; the last turn is timed (5)",
+    "document_tokens": "document: its length (2048); questions: the same (8000)",
+    "window_size": "document: tokens in a window (256); questions: the same (512)",
+    "window_overlap": "document, questions: tokens that neighbouring windows share (0)",
+    "keep_windows": "document: windows to keep (1); questions: the same (3)",
     "capacity": "document: tokens to keep of each window (all)",
     "trials": "document: how many documents (8); lookup: how many questions (3)",
     "truncate_to": "document: tokens of it in the truncated prompt (as many as the kept windows hold)",

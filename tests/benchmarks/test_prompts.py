@@ -1,0 +1,32 @@
+"""The benchmarks of prompts count what is read. Their times are not judged here."""
+
+import json
+
+import pytest
+
+from hf_copt.cli.main import main
+
+
+def bench(capsys, mode, *arguments):
+    assert main(["bench", "--json", "--device", "cpu", "--repeats", "1", "--mode", mode, *arguments]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("shape", ["sliding", "hybrid"])
+def test_a_batch_reads_its_system_message_once(capsys, shape):
+    report = bench(capsys, "prefix", "--random-weights", "--model", shape, "--batch-size", "3")
+    ours, stock = report["copt"], report["stock"]
+    assert (stock["passes"], stock["tokens_read"]) == (1, 3 * report["settings"]["prompt_tokens"])
+    assert 600 < ours["tokens_read"] <= stock["tokens_read"] - 2 * 600
+    seconds = ours["first_token_seconds"]["median"] / stock["first_token_seconds"]["median"]
+    assert report["copt_over_stock"]["first_token"]["median"] == pytest.approx(seconds)
+
+
+def test_a_chats_last_turn_reads_what_was_added(capsys):
+    report = bench(capsys, "chat", "--random-weights", "--model", "dense", "--system-tokens", "50")
+    assert report["copt"]["tokens_read"] == report["settings"]["changed_or_added"] < report["stock"]["tokens_read"] / 3
+
+
+def test_a_second_question_reads_no_window(capsys):
+    report = bench(capsys, "questions", "--document-tokens", "200", "--window-size", "100")
+    assert report["second"]["tokens_read"] < 100 and report["first"]["tokens_read"] > 200
