@@ -50,6 +50,9 @@ def prefill_once(request: Request, runner: Runner, make_layer: LayerFactory, pos
             found = visit.find(prompt.variant, prompt.tokens[:-1])
             readings[slot].pieces, readings[slot].state = found.pieces, found.state
             prompts[slot] = _resumed(request, prompt, found, limits)
+    if any(prompt.held for prompt in prompts):
+        # Only a pass from the first token can do without a mask, and a long prompt may share just a header.
+        limits = replace(limits, last_piece=limits.piece)
     passes = plan_passes(prompts, limits)
     shares = len(prompts) < len(keys) or any(step.heirs for step in passes)
     if visit is None and not (shares and cost(passes, limits) < request.ids.numel() + limits.pass_tokens):
@@ -130,9 +133,9 @@ def _resumed(request: Request, prompt: Prompt, found: Found, limits: Limits) -> 
         return replace(prompt, held=found.length)
     first_turn, header = turn_edges(request.vocabulary, prompt.tokens)
     # The next turn of this chat goes on from the header. Other chats may share the system message, or whatever this
-    # prompt has in common with an earlier one.
+    # prompt has in common with an earlier one. A stepwise model would need a pass for each token after such a stop.
     stops, last = [min(header, len(prompt.tokens) - 1)], found.state_length
-    for stop in sorted((first_turn, found.length)):
+    for stop in () if limits.stepwise else sorted((first_turn, found.length)):
         if last + limits.pass_tokens <= stop < stops[0]:
             stops.append(last := stop)
     return replace(prompt, held=found.state_length, stops=stops)

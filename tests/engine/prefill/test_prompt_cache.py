@@ -22,7 +22,7 @@ from transformers import DynamicCache, Qwen3_5Config, Qwen3_5ForConditionalGener
 import hf_copt
 from hf_copt import Int8Cache, PromptCache
 from hf_copt.engine.compat import cache_keyword
-from hf_copt.engine.prefill import prefix_tree
+from hf_copt.engine.prefill import prefix_tree, shared_prefix
 from hf_copt.prompting import Speaker
 
 FIRST = text(40, 0)
@@ -54,6 +54,33 @@ def test_each_row_of_a_batch_goes_on_from_its_own_prefix(name, implementation, f
     read(model, [FIRST, other], cache, cache_implementation=implementation)
     rows = [other + text(3, 3), text(6, 4), SECOND, SECOND]
     assert read(model, rows, cache, cache_implementation=implementation) in (3 + 6 + 9, 4 + 6 + 10)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Next", "Qwen3.5", "Granite hybrid", "NemotronH", "LFM2"])
+def test_a_new_row_is_padded_beside_one_with_a_recurrent_state(name, monkeypatch):
+    monkeypatch.setitem(shared_prefix.MIN_SAVED_TOKENS, "cpu", 12)
+    model, cache = family(name), PromptCache()
+    read(model, [FIRST], cache)
+    assert read(model, [SECOND, text(4, 2)], cache) == 2 * 10
+
+
+def test_a_long_rest_is_read_in_pieces(monkeypatch):
+    """One pass would need a mask of its length squared."""
+    monkeypatch.setitem(shared_prefix.PIECE_TOKENS, "cpu", 16)
+    model, cache, row = family("Qwen3"), PromptCache(), FIRST[:3] + text(40, 1)
+    with prompt_passes(model) as shapes:
+        out = [generate(model, [prompt], prompt_cache=cache) for prompt in (FIRST, row)][1]
+    assert shapes == [(1, 40), (1, 16), (1, 16), (1, 8)]
+    assert_equal(out, unshared(model, [row]))
+
+
+def test_a_stepwise_model_does_not_stop_far_from_the_end(monkeypatch):
+    monkeypatch.setitem(shared_prefix.MIN_SAVED_TOKENS, "cpu", 12)
+    model, cache = family("Jamba"), PromptCache()
+    read(model, [FIRST], cache)
+    with prompt_passes(model) as shapes:
+        generate(model, [FIRST[:20] + text(30, 1)], prompt_cache=cache)
+    assert shapes == [(1, 49), (1, 1)]
 
 
 def test_it_holds_full_precision_beside_an_int8_cache():
