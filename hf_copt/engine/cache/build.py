@@ -78,10 +78,6 @@ def offloads(given: Any, implementation: str | None) -> bool:
     return implementation in ("offloaded", "offloaded_static") or bool(getattr(given, "offloading", False))
 
 
-def holds_tokens(given: Any) -> bool:
-    return isinstance(given, Cache) and int(given.get_seq_length()) > 0
-
-
 def build_cache(model: Any, make_layer: LayerFactory, given: Any = None, rows: int = 0) -> DecodeCache:
     """An empty cache for `model`, or one that starts as a copy of `given`, spread over `rows` rows."""
     if given is not None and not isinstance(given, Cache):

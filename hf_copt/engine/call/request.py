@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
+    Cache,
     GenerationConfig,
     GenerationMixin,
     MaxTimeCriteria,
@@ -27,7 +28,6 @@ from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows.setup import config_for
 from hf_copt.core.validation import generation_setting
 from hf_copt.core.window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, resolve_window_config
-from hf_copt.engine.cache.build import holds_tokens
 from hf_copt.engine.call.support import check_model, refuse_arguments, warn_of_grammars
 from hf_copt.engine.call.tokenizer import tokenizer_of
 from hf_copt.engine.compat import CACHE_NAMES, end_ids, wants_synced_steps
@@ -92,7 +92,7 @@ class Request:
 
     @property
     def holds_prefix(self) -> bool:
-        return holds_tokens(self.cache)
+        return isinstance(self.cache, Cache) and int(self.cache.get_seq_length()) > 0
 
     @property
     def static_steps(self) -> bool:
@@ -150,7 +150,7 @@ def _check(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool) ->
         if name in kwargs and not callable(kwargs[name]):
             raise TypeError(f"`{name}` must be callable, but is {kwargs[name]!r}.")
     _check_prompt(kwargs)
-    _check_prompt_cache(kwargs)
+    _check_prompt_cache(kwargs, stored)
     warn_of_grammars(kwargs.get("logits_processor", ()) if copt else ())
 
 
@@ -269,7 +269,9 @@ def _is_synced(model: Any, given: bool | None) -> bool:
     return synced
 
 
-def _check_prompt_cache(kwargs: dict[str, Any]) -> None:
+def _check_prompt_cache(kwargs: dict[str, Any], stored: list[Any]) -> None:
+    if any(getattr(config, "prompt_cache", None) is not None for config in stored):
+        raise ValueError("A generation config has `prompt_cache`, where it would have no effect. Pass it to the call.")
     for name in CACHE_NAMES:
         if _is_prompt_cache(kwargs.get(name)):
             raise TypeError(f"A `PromptCache` was passed as `{name}`. Pass it as `prompt_cache`.")
