@@ -19,12 +19,14 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     parser.add_argument("--json", action="store_true", help="print only the traces, one line of JSON a turn")
+    parser.add_argument("--no-prompt-cache", action="store_true", help="save memory: read the whole chat at each turn")
     add_model_flags(parser)
     add_generation_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    for trace in chat(_typed_lines(), show=not args.json, **given(args, "json")):
+    options = given(args, "json", "no_prompt_cache") | ({"prompt_cache": None} if args.no_prompt_cache else {})
+    for trace in chat(_typed_lines(), show=not args.json, **options):
         print(trace.to_json() if args.json else "", flush=True)
 
 

@@ -13,7 +13,7 @@ from hf_copt.core.events import Event
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.trace import CoptTrace
-from hf_copt.engine.cache.build import holds_tokens
+from hf_copt.core.validation import generation_setting
 from hf_copt.engine.compat import CACHE_NAMES, wants_synced_steps
 from hf_copt.engine.prefill.prompt_cache import PromptCache
 from hf_copt.interactive.document import DocumentTrace, Reading, check_document, document_options, with_document
@@ -65,7 +65,7 @@ def chat(
     speaker = Speaker.open(model, tokenizer, template_args, device, dtype, trust_remote_code)
     if document is not None:
         others |= document_options(speaker, document, others)
-    if "prompt_cache" not in generate_kwargs and _takes_prompt_cache(speaker, others):
+    if "prompt_cache" not in generate_kwargs and _takes_prompt_cache(speaker.model, others):
         others["prompt_cache"] = PromptCache()
     stream = sys.stdout if show is True else show or None
     if seed is not None:
@@ -89,11 +89,13 @@ def _check(question: str) -> None:
         raise ValueError(f"The question is {question!r}. Give some text.")
 
 
-def _takes_prompt_cache(speaker: Speaker, options: Mapping[str, Any]) -> bool:
+def _takes_prompt_cache(model: Any, options: Mapping[str, Any]) -> bool:
     # A recipe that has replaced the model's `generate` may be older than the argument.
-    if isinstance(speaker.model.generate, partial) or wants_synced_steps(speaker.model, options.get("synced_gpus")):
+    if isinstance(model.generate, partial) or wants_synced_steps(model, options.get("synced_gpus")):
         return False
-    return not any(holds_tokens(options.get(name)) for name in CACHE_NAMES)
+    # The caller's cache may hold a prefix. A quantised one is there to save memory, which a full copy would undo.
+    quantized = generation_setting(model, options, "cache_implementation") == "quantized"
+    return not quantized and not any(name in options for name in CACHE_NAMES)
 
 
 def _reply(

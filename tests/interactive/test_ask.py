@@ -79,6 +79,15 @@ def test_chat_passes_on_answers_but_no_thinking(monkeypatch, capsys):
     assert [message["content"] for message in chats[1]] == [HARD, first["answer"], EASY]
 
 
+@pytest.mark.parametrize(("flags", "kept"), [([], 1), (["--no-prompt-cache"], 0)])
+def test_chat_keeps_one_prompt_cache_unless_told_not_to(flags, kept, monkeypatch):
+    caches, traces = [], Speaker.traces
+    monkeypatch.setattr(Speaker, "traces", lambda *a, **k: caches.append(k.get("prompt_cache")) or traces(*a, **k))
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{EASY}\n{EASY}\n"))
+    assert main(["chat", "--json", *FLAGS, "--max-new-tokens", "40", *flags]) == 0
+    assert len(caches) == 2 and len(set(caches) - {None}) == kept
+
+
 def test_ctrl_c_exits_cleanly(monkeypatch, capsys):
     def interrupt(*_):
         raise KeyboardInterrupt

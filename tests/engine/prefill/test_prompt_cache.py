@@ -8,7 +8,6 @@ import pickle
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from os.path import commonprefix
 
 import peft
 import pytest
@@ -17,13 +16,14 @@ from prompt_reading import assert_equal, free_passes, generate, prompt_passes, t
 from slow_reference import assert_same
 from testbed import EASY, HARD, MIXED, OPTIONS, load, run
 from tiny_models import BASE, DELTA, FAMILIES, build, family
-from transformers import DynamicCache, Qwen3_5Config, Qwen3_5ForConditionalGeneration, pipeline
+from transformers import DynamicCache, GenerationConfig, Qwen3_5Config, Qwen3_5ForConditionalGeneration, pipeline
 
 import hf_copt
 from hf_copt import Int8Cache, PromptCache
 from hf_copt.engine.compat import cache_keyword
 from hf_copt.engine.prefill import prefix_tree, shared_prefix
 from hf_copt.prompting import Speaker
+from hf_copt.serving.speaker import check_generation
 
 FIRST = text(40, 0)
 SECOND = FIRST + text(9, 1)
@@ -120,7 +120,7 @@ def test_the_fifth_turn_of_a_chat_reads_only_what_the_template_changed_or_added(
     with prompt_passes(model) as shapes:
         traces.append(next(turns))
     assert_same(traces, expected)
-    kept = len(commonprefix(prompts[3:]))
+    kept = prefix_tree.common_length(*prompts[3:])
     assert (kept < len(prompts[3])) == (name in ("qwen2", "qwen3_5"))  # their prompts open thinking
     assert tokens_in(shapes) == len(prompts[4]) - kept
 
@@ -131,6 +131,20 @@ def test_a_chat_that_starts_from_a_filled_cache_keeps_none_of_its_own():
     with torch.no_grad():
         model(torch.tensor([tokenizer.encode("<|im_start|>user")]), **given)
     assert_same(list(hf_copt.chat([EASY], model, **OPTIONS, **given)), run("qwen3", [EASY]).traces)
+
+
+def test_a_chat_with_a_quantised_cache_keeps_no_copy_at_full_precision(monkeypatch):
+    monkeypatch.delattr(PromptCache, "_visit")
+    (trace,) = hf_copt.chat([EASY], load("qwen3")[0], cache_implementation="quantized", **OPTIONS)
+    assert trace.answer == run("qwen3", [EASY]).traces[0].answer
+
+
+def test_the_commands_that_cannot_use_it_say_so(tmp_path):
+    rows, options = [{"question": EASY, "answer": 3}], {"prompt_cache": PromptCache()}
+    with pytest.raises(ValueError, match="`prompt_cache` cannot be stored"):
+        hf_copt.evaluate(load("qwen3")[0], rows, tmp_path, grader="exact", **options)
+    with pytest.raises(ValueError, match="`prompt_cache` does not work with --backend vllm"):
+        check_generation(options)
 
 
 def test_a_pipeline_shares_the_cache_that_it_was_built_with():
@@ -304,6 +318,7 @@ def test_what_it_cannot_serve_is_refused():
         ({"prompt_cache": PromptCache}, "must be an `hf_copt.PromptCache"),
         ({"prompt_cache": None, key: cache}, "Pass it as `prompt_cache`"),
         ({"prompt_cache": type("Later", (PromptCache,), {"_protocol": 2})()}, "another release"),
+        ({"generation_config": GenerationConfig(prompt_cache=cache)}, "Pass it to the call"),
         ({"prompt_cach": cache}, "Did you mean `prompt_cache`"),
     ):
         settings = {"custom_generate": "copt", "tokenizer": load("qwen3")[1], "prompt_cache": cache}
