@@ -89,7 +89,12 @@ def config_of(model_type, **options):
 def build(model_type, attn_implementation=None, **options):
     torch.manual_seed(0)
     config = config_of(model_type, **options)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation).eval()
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attn_implementation).eval()
+    for module in model.modules():
+        # In transformers 5.17 NemotronH has a floor that a pass of one token ignores, so no two splits would agree.
+        if hasattr(module, "time_step_limit"):
+            module.time_step_limit = (0.0, torch.inf)
+    return model
 
 
 def family(name, **options):
