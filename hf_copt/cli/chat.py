@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options = given(args, "json", "no_prompt_cache") | ({"prompt_cache": None} if args.no_prompt_cache else {})
+    options = given(args, "json", "no_prompt_cache")
+    if args.no_prompt_cache:
+        options["prompt_cache"] = None
     for trace in chat(_typed_lines(), show=not args.json, **options):
         print(trace.to_json() if args.json else "", flush=True)
 

@@ -66,11 +66,12 @@ class PrefixTree:
         with self._editing():
             path = self._walk(variant, tokens, used)
             depth = max((index + 1 for index, node in enumerate(path) if None in node.children), default=0)
-            state = path[depth - 1].children[None] if depth else None
-            if state is not None:
-                self._touch([*path[:depth], state], used)
+            state = None
+            if depth:
+                self._touch([*path[:depth], saved := path[depth - 1].children[None]], used)
+                state = saved.state
             lengths = [len(node.tokens) for node in path]
-            return Found([node.piece for node in path], sum(lengths), state and state.state, sum(lengths[:depth]))
+            return Found([node.piece for node in path], sum(lengths), state, sum(lengths[:depth]))
 
     def store(
         self, variant: Hashable, tokens: Tokens, pieces: Sequence[Past], states: Mapping[int, State], used: set[object]
