@@ -11,8 +11,8 @@ MODULES = sorted((ROOT / "hf_copt").rglob("*.py"))
 # A module may import its own part and those before it.
 ORDER = (
     *("core.validation", "core.trace", "core.events", "core.gates", "core.share", "core.formats", "core"),
-    *("core.rows", "engine.compat", "engine.cache", "engine.model", "engine.decoding", "engine.call"),
-    *("engine.prefill", "engine.strategies"),
+    *("core.rows", "engine.compat", "engine.cache", "engine.model", "engine.steps", "engine.decoding"),
+    *("engine.call", "engine.prefill", "engine.strategies"),
 )
 LIBRARIES = {"core": set(), "engine": {"torch", "transformers", "huggingface_hub"}}
 

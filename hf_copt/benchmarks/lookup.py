@@ -35,7 +35,11 @@ class Guessing:
 def compare_lookup(model: Any, tokenizer: Any, test: Guessing) -> dict[str, Any]:
     one_of("--gate", test.gate, GATES)
     speaker, lookup = Speaker(model, tokenizer, {}), {"prompt_lookup_num_tokens": test.guesses}
-    generate = partial(model.generate, do_sample=False, pad_token_id=tokenizer.pad_token_id)
+
+    def generate(ids: Tensor, **options: Any) -> Any:
+        options |= {"attention_mask": torch.ones_like(ids), "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
+        return model.generate(ids, **options)
+
     copt = partial(generate, custom_generate="copt", tokenizer=tokenizer, gate=test.gate, return_dict_in_generate=True)
     runs: dict[str, list[Measurement]] = {"copt_lookup": [], "stock": [], "stock_lookup": []}
     same = 0

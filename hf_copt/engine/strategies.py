@@ -152,7 +152,7 @@ def _layouts(request: Request, runner: Runner, rows: list[Row], limit: int) -> l
     reserve = request.max_new_tokens + _hidden_tokens(rows, literal=True)
     layouts = lay_out(request, limit, reserve)
     # Windows cannot be encoded again, so a model with two rotations starts in the one that it may end in.
-    reach = max(len(x.prefix) + max(stop - start for start, stop in x.chunks) + len(x.question) for x in layouts)
+    reach = max(map(Layout.reach, layouts))
     runner.long_rotation = runner.short_limit is not None and reach + reserve > runner.short_limit
     return layouts
 

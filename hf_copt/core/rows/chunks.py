@@ -21,6 +21,12 @@ class Chunks:
         self.visibility: list[bool] = []
         self.switches: list[int] = []
 
+    @property
+    def ends_next(self) -> bool:
+        """Whether the next token will ask for a replay, unless it ends the row or the phase."""
+        state = self._state
+        return self._length + 1 == self.size and state.anchor is not None and not state.forced
+
     def start(self, draft_length: int) -> None:
         self.size = max(1, draft_length // CHUNKS_PER_DRAFT)
 

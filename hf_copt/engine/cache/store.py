@@ -6,6 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from hf_copt.engine.compat import to_device
+
 BatchIndex = slice | Tensor
 ALL_ROWS = slice(None)
 MIN_SPARE_COLUMNS = 256
@@ -146,6 +148,11 @@ class Columns:
         self.buffer = live.new_empty(*live.shape[:2], capacity, live.shape[3])
         self.buffer[:, :, : live.shape[2]] = live
         self.offset = self.start
+
+
+def as_index(slots: Sequence[int], device: torch.device) -> BatchIndex:
+    """Ascending `slots` as a slice if they are adjacent, since that selects without a copy."""
+    return slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] == len(slots) - 1 else to_device(slots, device)
 
 
 def moves_in_place(rows: Sequence[int], size: int) -> bool:

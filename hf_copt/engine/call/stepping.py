@@ -8,10 +8,11 @@ from hf_copt.core.validation import whole_number
 from hf_copt.engine.cache.build import DecodeCache
 from hf_copt.engine.call.request import Request
 from hf_copt.engine.call.support import lookup_obstacle
-from hf_copt.engine.model.lookup_steps import LookupSteps
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.model.static_steps import StaticSteps
-from hf_copt.engine.model.steps import Stepper
+from hf_copt.engine.steps.carrying import CarryingSteps, can_carry
+from hf_copt.engine.steps.lookup import LookupSteps
+from hf_copt.engine.steps.plain import Stepper
+from hf_copt.engine.steps.static import StaticSteps
 
 DEFAULT_LONGEST_MATCH = 3
 MAX_LONGEST_MATCH = 32
@@ -26,7 +27,7 @@ def stepper_factory(
         return _lookup(request, runner)
     if request.static_steps:
         return partial(StaticSteps, runner, steps=steps, longest_span=longest_span, settings=settings)
-    return partial(Stepper, runner)
+    return partial(CarryingSteps if longest_span and can_carry(runner) else Stepper, runner)
 
 
 def _lookup(request: Request, runner: Runner) -> Callable[[DecodeCache], Stepper]:

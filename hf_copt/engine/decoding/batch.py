@@ -12,12 +12,12 @@ from torch import Tensor
 
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.cache.build import DecodeCache
-from hf_copt.engine.cache.store import ALL_ROWS
+from hf_copt.engine.cache.store import ALL_ROWS, as_index
 from hf_copt.engine.compat import to_device
 from hf_copt.engine.decoding.reencode import Reencoder
 from hf_copt.engine.decoding.soft_inputs import SoftEmbedder, Tape
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.model.steps import Step, Stepper
+from hf_copt.engine.steps.plain import Span, Step, Stepper
 
 
 @dataclass
@@ -42,6 +42,10 @@ class Batch:
     Args:
         make_stepper: Gives what runs the steps on a cache.
         reencode: Fills a new cache once a row outgrows the model's short rotation, if one can.
+
+    Attributes:
+        tokens_a_pass: How many tokens' logits a replay may hold at once.
+        carried: By slot, the `(length, vocabulary)` logits of a replay that the last step has made.
     """
 
     def __init__(
@@ -63,6 +67,8 @@ class Batch:
         self._showing = [False] * len(rows)
         self._drafting = any(row.phase == "draft" for row in rows)
         self._prompt_logits = self.logits if any(row.thinks_from_prompt for row in rows) else None
+        self.tokens_a_pass = max(1, runner.scratch_bytes // (4 * self.logits.shape[1]))
+        self.carried: dict[int, Tensor] = {}
         self.tape = None
         if self._drafting:
             embed = SoftEmbedder(runner) if rules.replays else None
@@ -78,7 +84,7 @@ class Batch:
 
     def feed(self, tokens: Tensor) -> None:
         """Drop finished rows, apply what the others have decided, and feed them their `(slots,)` tokens."""
-        tokens = self._drop_finished(tokens)
+        tokens, self.carried = self._drop_finished(tokens), {}
         if not self.stepper.fixed:
             self._free_unseen_columns()
         if self._reencode is not None and self._reencode.is_due(self.positions):
@@ -92,7 +98,9 @@ class Batch:
         self._prepare_replays(running)
 
         soft = self.tape.embeddings(self.steps, ALL_ROWS) if self.tape and self.stepper.pairs else None
-        logits = self.stepper(Step(self.rows, tokens[:, None], self.mask, self.positions, soft, remasked))
+        spans = self._ending_spans(self.tape, running) if self.tape and self.stepper.carries else []
+        logits = self.stepper(Step(self.rows, tokens[:, None], self.mask, self.positions, soft, remasked, spans))
+        self.carried = {slot: span.logits[at] for span in spans for at, slot in enumerate(span.slots)}
         logits = logits.to(self.mask.device, torch.float32)
         self.logits, self._soft_logits = logits[:, -1], None if soft is None else logits[:, 0]
         self.positions = self.positions + 1
@@ -134,6 +142,17 @@ class Batch:
             self.tape.forget(min(oldest, self.steps))
         else:
             self.tape = None
+
+    def _ending_spans(self, tape: Tape, running: list[tuple[int, Row]]) -> list[Span]:
+        """The chunks that the next token will end, unless they are too many for one pass."""
+        by_anchor: dict[int, list[int]] = {}
+        for slot, row in running:
+            if row.chunks.ends_next and row.state.anchor is not None:
+                by_anchor.setdefault(row.state.anchor, []).append(slot)
+        if sum((self.steps + 1 - anchor) * len(slots) for anchor, slots in by_anchor.items()) > self.tokens_a_pass:
+            return []
+        device = self.mask.device
+        return [Span(slots, tape.embeddings(anchor, as_index(slots, device))) for anchor, slots in by_anchor.items()]
 
     def _restart(self, slot: int) -> None:
         """A rejected draft's ending token has been fed. Go on from the prompt."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from hf_copt.core.formats.turns import SelfCheck
 from hf_copt.core.gates import SpanScores
 from hf_copt.core.rows.state import ScoreRequest
-from hf_copt.engine.cache.store import BatchIndex
+from hf_copt.engine.cache.store import as_index
 from hf_copt.engine.compat import to_device
 from hf_copt.engine.decoding.batch import Batch
 from hf_copt.engine.decoding.soft_inputs import Tape
@@ -49,11 +49,13 @@ def _measure(batch: Batch, tape: Tape, due: list[_Due]) -> dict[tuple[int, str],
         values = tape.measures(item.slot, item.request.start, item.request.length)
         if (soft := values.pop("soft", None)) is not None and item.request.replayed:
             values["soft"] = soft[1 : 1 + item.request.replayed]
+        if (logits := batch.carried.get(item.slot)) is not None:
+            targets = to_device(batch.rows[item.slot].raw[-item.back :], logits.device)
+            values["soft"] = _logprobs(logits, targets)[: item.request.replayed]
         measured |= {(item.slot, name): part for name, part in values.items()}
         if item.request.self_check:
             checks.setdefault(item.request.self_check, []).append(item.slot)
-    # The logits bound a pass. More rows, or a longer draft, take several.
-    tokens = max(1, batch.runner.scratch_bytes // (4 * batch.logits.shape[1]))
+    tokens = batch.tokens_a_pass  # more rows, or a longer draft, take several
     replays = [item for item in due if item.request.replayed and (item.slot, "soft") not in measured]
     for group in _group(replays, tokens, mixed=not batch.cache.recurrent):
         for item, soft in zip(group, _replay(batch, tape, group, tokens), strict=True):
@@ -77,10 +79,6 @@ def _group(due: list[_Due], tokens: int, mixed: bool) -> list[list[_Due]]:
     return [sorted(group, key=lambda item: item.slot) for group in groups]
 
 
-def _index(slots: list[int], device: torch.device) -> BatchIndex:
-    return slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] == len(slots) - 1 else to_device(slots, device)
-
-
 def _replay(batch: Batch, tape: Tape, group: list[_Due], tokens_per_pass: int) -> Tensor:
     """`(rows, columns)`: the log-probability of the token after each of the last columns, fed as soft embeddings.
 
@@ -89,7 +87,7 @@ def _replay(batch: Batch, tape: Tape, group: list[_Due], tokens_per_pass: int) -
     """
     device, runner = batch.mask.device, batch.runner
     slots = [item.slot for item in group]
-    rows, back = _index(slots, device), max(item.back for item in group)
+    rows, back = as_index(slots, device), max(item.back for item in group)
     columns = torch.arange(back, device=device)
     active = None
     if any(item.back != back for item in group):
@@ -116,7 +114,7 @@ def _replay(batch: Batch, tape: Tape, group: list[_Due], tokens_per_pass: int) -
 
 
 def _logprobs(logits: Tensor, targets: Tensor) -> Tensor:
-    """The float32 log-probabilities of `(rows, n)` targets. It overwrites `logits`, to save a second such tensor."""
+    """The float32 log-probabilities of `targets`. It overwrites `logits`, to save a second such tensor."""
     logits = logits.float()
     logits -= logits.amax(-1, keepdim=True)
     chosen = logits.gather(-1, targets[..., None])[..., 0]
@@ -126,7 +124,7 @@ def _logprobs(logits: Tensor, targets: Tensor) -> Tensor:
 def _self_check(batch: Batch, check: SelfCheck, slots: list[int]) -> Tensor:
     """`(rows,)`: `log P(No) - log P(Yes)` after the question."""
     device, runner, length = batch.mask.device, batch.runner, len(check.question)
-    rows, indices = _index(slots, device), [batch.rows[slot].index for slot in slots]
+    rows, indices = as_index(slots, device), [batch.rows[slot].index for slot in slots]
     tokens = to_device([check.question] * len(slots), device)
     positions = batch.positions[..., rows, :] + torch.arange(length, device=device)
     mask = torch.cat([batch.mask[rows], batch.mask.new_ones(len(slots), length)], 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,11 +25,14 @@ class AttentionContext:
     Attributes:
         softcap: Whether the model's own attention applies its logit cap. Its sdpa path does not.
         biased: The cache of the running pass, if its layers add a bias to the scores.
+        split: Shares out the rows of the running pass, if they are not all the cache's. It is given the function that
+            attends, the layer's index, and that function's arguments.
     """
 
     softcap: bool
     tap: Tap | None = None
     biased: Any = None
+    split: Callable[..., Tensor] | None = None
 
 
 def additive_mask(dtype: torch.dtype = torch.float32, **options: Any) -> Tensor:
@@ -52,11 +56,26 @@ def grouped_attention(
 
     The query heads that share a key head are folded into the query axis, so each key is read once.
     """
+    if (split := module.copt_context.split) is None:
+        return _attend(module, scaling, dropout, kwargs, query, key, value, attention_mask), None
+    attend = partial(_attend, module, scaling, dropout, kwargs)
+    return split(attend, module.layer_idx, query, key, value, attention_mask), None
+
+
+def _attend(
+    module: Any,
+    scaling: float | None,
+    dropout: float,
+    kwargs: dict[str, Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+) -> Tensor:
     context: AttentionContext = module.copt_context
     rows, heads, length, width = query.shape
     groups = heads // key.shape[1]
     scale = width**-0.5 if scaling is None else scaling
-    mask = attention_mask
     if (position_bias := kwargs.get("position_bias")) is not None:
         mask = mask + position_bias
     if context.biased is not None and (bias := context.biased.layers[module.layer_idx].bias) is not None:
@@ -80,7 +99,7 @@ def grouped_attention(
             mask = mask.repeat(1, 1, groups, 1)
         folded = query.reshape(rows, heads // groups, groups * length, width)
         output = scaled_dot_product_attention(folded, key, value, attn_mask=mask, dropout_p=dropout, scale=scale)
-    return output.reshape(rows, heads, length, -1).transpose(1, 2).contiguous(), None
+    return output.reshape(rows, heads, length, -1).transpose(1, 2).contiguous()
 
 
 def attention_scores(query: Tensor, key: Tensor, scale: float) -> Tensor:

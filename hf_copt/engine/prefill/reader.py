@@ -88,7 +88,7 @@ class Reader:
         if not last:
             return runner.forward(indices, cache, mask, positions, **inputs)[:, -1]
         # The last pass may be of any width, so it gets the attention that the caller chose, as a whole prompt does.
-        runner.announce(indices, cache)
+        runner.announce(indices, cache, step=False)
         logits: Tensor = runner.model(**runner.inputs(cache, mask.long(), positions, **inputs)).logits
         return logits[:, -1]
 

@@ -1,13 +1,27 @@
 """One step of the batch, as the decode loop asks for it. The plain way is one forward pass on a growing cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.cache.build import DecodeCache
 from hf_copt.engine.model.runner import Runner
+
+
+@dataclass
+class Span:
+    """The replay of `slots` whose chunks end with the next token.
+
+    Attributes:
+        embeddings: `(slots, length, hidden)`: the soft embeddings of their last columns, with the new one.
+        logits: `(slots, length, vocabulary)`, once a step has carried it.
+    """
+
+    slots: list[int]
+    embeddings: Tensor
+    logits: Tensor = field(init=False)
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,7 @@ class Step:
         mask: `(slots, columns)`, with the new column.
         soft: `(slots, 1, hidden)`: the tokens' soft embeddings, if the stepper `pairs` and a score may still be due.
         remasked: Whether a draft has been hidden or shown since the last step.
+        spans: Replays for a stepper that `carries` them.
     """
 
     rows: Sequence[Row]
@@ -27,6 +42,7 @@ class Step:
     positions: Tensor
     soft: Tensor | None
     remasked: bool
+    spans: Sequence[Span]
 
 
 class Stepper:
@@ -34,10 +50,11 @@ class Stepper:
 
     Attributes:
         pairs: Whether a step feeds the soft embeddings too, so that no replay is needed.
+        carries: Whether a step's pass can make replays too.
         fixed: Whether a change of shape is costly. Finished rows then idle until half of the slots can go.
     """
 
-    pairs = fixed = False
+    pairs = carries = fixed = False
 
     def __init__(self, runner: Runner, cache: DecodeCache) -> None:
         self._runner, self._cache = runner, cache

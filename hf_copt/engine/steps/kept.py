@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from hf_copt.engine.model.fixed_step import FixedStep
+from hf_copt.engine.steps.fixed import FixedStep
 
 # Their buffers may take a quarter of the weights' memory. A call that needs more is long enough to repay a capture.
 WEIGHT_SHARE = 4

@@ -11,10 +11,10 @@ from transformers.masking_utils import create_masks_for_generate
 from hf_copt.engine.cache.build import DecodeCache
 from hf_copt.engine.cache.store import Columns
 from hf_copt.engine.compat import to_device, would_compile
-from hf_copt.engine.model.fixed_step import Extent, FixedStep
-from hf_copt.engine.model.kept_steps import kept_steps
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.model.steps import Step, Stepper
+from hf_copt.engine.steps.fixed import Extent, FixedStep
+from hf_copt.engine.steps.kept import kept_steps
+from hf_copt.engine.steps.plain import Step, Stepper
 
 # Capacities are rounded up to this, so that calls of similar lengths share one step.
 CAPACITY_STEP = 256

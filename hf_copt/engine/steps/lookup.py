@@ -14,7 +14,7 @@ from hf_copt.engine.cache.layers import AttentionLookahead
 from hf_copt.engine.cache.store import ALL_ROWS
 from hf_copt.engine.compat import to_device
 from hf_copt.engine.model.runner import Runner
-from hf_copt.engine.model.steps import Step, Stepper
+from hf_copt.engine.steps.plain import Step, Stepper
 
 
 class LookupSteps(Stepper):

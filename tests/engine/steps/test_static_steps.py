@@ -15,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import CompileConfig
 
 from hf_copt.engine.decoding import batch
-from hf_copt.engine.model import kept_steps, static_steps
-from hf_copt.engine.model.fixed_step import FixedStep
+from hf_copt.engine.steps import kept, static
+from hf_copt.engine.steps.fixed import FixedStep
 
 STATIC = {"cache_implementation": "static"}
 
@@ -38,7 +38,7 @@ def steps(monkeypatch):
 @pytest.fixture
 def compiled(monkeypatch):
     """Calls behave as compiled ones do, without the wait."""
-    monkeypatch.setattr(static_steps, "would_compile", lambda *_: True)
+    monkeypatch.setattr(static, "would_compile", lambda *_: True)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
@@ -63,8 +63,8 @@ def test_a_batch_of_uneven_drafts_makes_one_pass_a_step_and_halves_as_rows_finis
 
 @pytest.mark.parametrize("name", ["Qwen3", "gpt-oss", "Mistral", "Qwen3.5"])
 def test_buffers_grow_and_reclaim_their_columns(name, steps, monkeypatch):
-    monkeypatch.setattr(static_steps, "CAPACITY_STEP", 4)
-    monkeypatch.setattr(static_steps, "SLACK", 2)
+    monkeypatch.setattr(static, "CAPACITY_STEP", 4)
+    monkeypatch.setattr(static, "SLACK", 2)
     model, options = family(name), {"tau_a": -1e9, "tau_r": 0.3, "max_new_tokens": 90, "logits_processor": [end_drafts]}
     assert_same(generate(model, MIXED[:3], **options, **STATIC).traces, generate(model, MIXED[:3], **options).traces)
     assert len({step.extents for step in steps}) > 1
@@ -105,8 +105,8 @@ def test_kept_steps_go_with_their_weights_and_stay_within_their_memory(steps, co
     gc.collect()
     assert new() is None
 
-    monkeypatch.setattr(kept_steps, "MIN_KEPT_BYTES", 0)
-    monkeypatch.setattr(kept_steps, "WEIGHT_SHARE", 1000)
+    monkeypatch.setattr(kept, "MIN_KEPT_BYTES", 0)
+    monkeypatch.setattr(kept, "WEIGHT_SHARE", 1000)
     model = copy.deepcopy(load("qwen3")[0])
     for _ in range(2):
         generate(model, [HARD], **STATIC)

@@ -1,0 +1,1 @@
+"""Ways to take one step of a batch. All give the decode loop the same logits."""
