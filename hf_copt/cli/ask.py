@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from hf_copt.cli.flags import add_generation_flags, add_model_flags, given, read_text
+from hf_copt.cli.flags import add_generation_flags, add_lookup_flag, add_model_flags, given, read_text
 from hf_copt.interactive.ask import ask
 from hf_copt.interactive.document import DEFAULT_OVERLAP, DEFAULT_WINDOW_SIZE
 
@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     parser.add_argument("question", help="the question, or - to read it from standard input")
     parser.add_argument("--json", action="store_true", help="print only the trace, as JSON")
+    add_lookup_flag(parser)
     add_model_flags(parser)
     add_generation_flags(parser)
     group = parser.add_argument_group("a long document")

@@ -16,6 +16,7 @@ from hf_copt.engine.cache.int8_store import GRANULARITIES
 EXAMPLES = """examples:
   hf-copt bench --batch-size 8
   hf-copt bench --model qwen3-8b --random-weights --device cuda --cache static --stock-cache static
+  hf-copt bench --mode lookup --model HuggingFaceTB/SmolLM3-3B --gate mixed
   hf-copt bench --mode prefix --batch-size 8 --system-tokens 600
   hf-copt bench --mode chat --turns 5
   hf-copt bench --mode questions --document-tokens 8000
@@ -25,10 +26,10 @@ EXAMPLES = """examples:
 
 _COUNTS = {
     "batch_size": "decode: rows in the batch (1); prefix: the same (8); vllm: requests at once (16)",
-    "new_tokens": "decode, vllm: steps after the skip marker (192)",
-    "draft_cap": "decode, vllm: the draft's length; a chunk is a quarter of it (64)",
+    "new_tokens": "decode, vllm: steps after the skip marker (192); lookup: the budget (1024)",
+    "draft_cap": "decode, vllm: the drafts' mean length; a chunk is a quarter of it (64)",
     "context": "decode: tokens in each prompt (a short question); int8: tokens in the cache (2048)",
-    "repeats": "all but document: timed runs of each method (3)",
+    "repeats": "all but document and lookup: timed runs of each method (3)",
     "system_tokens": "prefix, chat: the system message's length (600)",
     "turns": "chat: its length; the last turn is timed (5)",
     "document_tokens": "document: its length (2048); questions: the same (8000)",

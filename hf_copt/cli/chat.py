@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 
-from hf_copt.cli.flags import add_generation_flags, add_model_flags, given
+from hf_copt.cli.flags import add_generation_flags, add_lookup_flag, add_model_flags, given
 from hf_copt.interactive.ask import chat
 
 EXAMPLES = """Each line is one turn. /exit, Ctrl-D or Ctrl-C ends the chat.
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     parser.add_argument("--json", action="store_true", help="print only the traces, one line of JSON a turn")
     parser.add_argument("--no-prompt-cache", action="store_true", help="save memory: read the whole chat at each turn")
+    add_lookup_flag(parser)
     add_model_flags(parser)
     add_generation_flags(parser)
 

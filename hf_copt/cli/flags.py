@@ -81,6 +81,11 @@ def add_generation_flags(parser: argparse.ArgumentParser, without: Collection[st
     add_copt_flags(parser, without)
 
 
+def add_lookup_flag(parser: argparse.ArgumentParser) -> None:
+    summary = "tokens to guess in each pass; 0 for none (default: 4 where that pays)"
+    parser.add_argument("--prompt-lookup-num-tokens", type=int, metavar="N", help=summary)
+
+
 def add_copt_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     # Before Python 3.14 argparse takes -inf and -1e-3 for flags, and it has no public way to say otherwise.
     parser._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)
@@ -106,4 +111,6 @@ def given(args: argparse.Namespace, *own: str) -> dict[str, Any]:
     }
     if ":" in flags.get("gate", ""):
         flags["gate"] = load_function(flags["gate"], "--gate", "draft")
+    if flags.get("prompt_lookup_num_tokens") == 0:
+        flags["prompt_lookup_num_tokens"] = None
     return flags

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any, TextIO
 
 import torch
@@ -13,9 +12,7 @@ from hf_copt.core.events import Event
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.trace import CoptTrace
-from hf_copt.core.validation import generation_setting
-from hf_copt.engine.compat import CACHE_NAMES, wants_synced_steps
-from hf_copt.engine.prefill.prompt_cache import PromptCache
+from hf_copt.interactive.defaults import savings
 from hf_copt.interactive.document import DocumentTrace, Reading, check_document, document_options, with_document
 from hf_copt.interactive.live import LiveView
 from hf_copt.prompting import Chat, ModelSource, Speaker, split_options
@@ -47,6 +44,7 @@ def chat(
 
     Later turns see the earlier questions and answers, but no draft and no thinking. They read only what is new, through
     a `PromptCache`: the chat's own, unless `prompt_cache` is given. `prompt_cache=None` turns that off.
+    Tokens are guessed ahead where that pays, unless `prompt_lookup_num_tokens=None`.
 
     Args:
         model: A Hub name, a folder or a loaded model. `device`, `dtype` and `trust_remote_code` say how to load it.
@@ -65,8 +63,7 @@ def chat(
     speaker = Speaker.open(model, tokenizer, template_args, device, dtype, trust_remote_code)
     if document is not None:
         others |= document_options(speaker, document, others)
-    if "prompt_cache" not in generate_kwargs and _takes_prompt_cache(speaker.model, others):
-        others["prompt_cache"] = PromptCache()
+    others |= savings(speaker.model, generate_kwargs)
     stream = sys.stdout if show is True else show or None
     if seed is not None:
         torch.manual_seed(seed)
@@ -87,15 +84,6 @@ def chat(
 def _check(question: str) -> None:
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f"The question is {question!r}. Give some text.")
-
-
-def _takes_prompt_cache(model: Any, options: Mapping[str, Any]) -> bool:
-    # A recipe that has replaced the model's `generate` may be older than the argument.
-    if isinstance(model.generate, partial) or wants_synced_steps(model, options.get("synced_gpus")):
-        return False
-    # The caller's cache may hold a prefix. A quantised one is there to save memory, which a full copy would undo.
-    quantized = generation_setting(model, options, "cache_implementation") == "quantized"
-    return not quantized and not any(name in options for name in CACHE_NAMES)
 
 
 def _reply(

@@ -40,7 +40,7 @@ def test_drafts_are_uneven_unless_asked_and_fixed_steps_need_no_more_passes(caps
     def passes(*flags):
         return bench(capsys, *SHORT, *RANDOM, "dense", *flags)["copt"]["passes_a_step"]
 
-    assert passes() > passes("--even-drafts") > passes("--cache", "static") == 1
+    assert passes() > passes("--even-drafts", "--score-draft") > passes("--cache", "static") == 1
 
 
 def test_the_lookup_mode_gives_stock_the_same_text_to_write(capsys):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from scripted import byte_tokenizer
+from slow_reference import assert_same
 from testbed import EASY, HARD, MODELS, OPTIONS, load, run
 
 import hf_copt
@@ -15,6 +16,7 @@ from hf_copt.cli.flags import COPT_FLAGS
 from hf_copt.cli.main import main
 from hf_copt.core.config import OPTION_NAMES
 from hf_copt.core.events import TokenEvent
+from hf_copt.engine import strategies
 from hf_copt.interactive.live import LiveView
 from hf_copt.prompting import Speaker
 
@@ -34,7 +36,7 @@ def section(text, title):
 def test_what_is_shown_is_the_trace(name, tau_a):
     trace = hf_copt.ask(HARD, load(name)[0], show=(stream := io.StringIO()), **OPTIONS | {"tau_a": tau_a})
     text = stream.getvalue()
-    assert trace == run(name, [HARD], tau_a=tau_a).traces[0]
+    assert_same([trace], run(name, [HARD], tau_a=tau_a).traces)
     assert (section(text, "Draft"), section(text, "Answer")) == (trace.draft, trace.answer)
     assert f"kappa_a = {trace.kappa_a:.4g}" in text
     assert f"Tokens   {trace.total_tokens} " in text
@@ -86,6 +88,28 @@ def test_chat_keeps_one_prompt_cache_unless_told_not_to(flags, kept, monkeypatch
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{EASY}\n{EASY}\n"))
     assert main(["chat", "--json", *FLAGS, "--max-new-tokens", "40", *flags]) == 0
     assert len(caches) == 2 and len(set(caches) - {None}) == kept
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "guesses"),
+    [
+        ("qwen3", [], 4),
+        ("qwen3", ["--prompt-lookup-num-tokens", "0"], None),
+        ("qwen3_5", [], None),
+        ("gpt_oss", [], None),
+        ("gpt_oss", ["--prompt-lookup-num-tokens", "2"], 2),
+    ],
+)
+def test_the_commands_guess_tokens_where_that_pays(name, flags, guesses, monkeypatch):
+    seen, factory = [], strategies.stepper_factory
+
+    def note(request, *args):
+        seen.append(request.generation_config.prompt_lookup_num_tokens)
+        return factory(request, *args)
+
+    monkeypatch.setattr(strategies, "stepper_factory", note)
+    assert main(["ask", EASY, "--json", *FLAGS, "--model", str(MODELS / name), *flags]) == 0
+    assert seen == [guesses]
 
 
 def test_ctrl_c_exits_cleanly(monkeypatch, capsys):

@@ -45,7 +45,7 @@ def _onednn_pays() -> bool:
 
 
 @cache
-def _emulated(dtype: torch.dtype) -> bool:
+def is_emulated(dtype: torch.dtype) -> bool:
     """Whether this x86 CPU has no fast matrix product in `dtype`."""
     if platform.machine().lower() not in ("x86_64", "amd64") or not torch.backends.mkldnn.is_available():
         return False
@@ -102,7 +102,7 @@ def _linear(module: nn.Linear) -> Callable[[Tensor], Tensor] | None:
 
     if weight.dtype == torch.float32:
         return in_float32 if tiles is not None or _onednn_pays() else None
-    return widened if _emulated(weight.dtype) else None
+    return widened if is_emulated(weight.dtype) else None
 
 
 def _rms_norm(module: Any) -> Callable[[Tensor], Tensor] | None:

@@ -11,7 +11,7 @@ from hf_copt.engine.model import cpu_kernels as kernels
 @pytest.fixture(autouse=True)
 def as_on_any_cpu_that_needs_them(monkeypatch):
     monkeypatch.setattr(tape, "tiling_pays", lambda: True)
-    monkeypatch.setattr(kernels, "_emulated", lambda dtype: dtype != torch.float32)
+    monkeypatch.setattr(kernels, "is_emulated", lambda dtype: dtype != torch.float32)
     monkeypatch.setattr(kernels, "WIDENED_WEIGHTS", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
 
