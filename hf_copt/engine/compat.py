@@ -1,6 +1,7 @@
 """All that the engine takes from transformers' private names, and what differs between its versions and devices."""
 
 import inspect
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -40,6 +41,13 @@ def wants_synced_steps(model: Any, given: bool | None) -> bool:
 def would_compile(model: Any, cache: Any, generation_config: Any) -> bool:
     """Whether stock `generate` would compile its step on this cache."""
     return bool(model._valid_auto_compile_criteria({cache_keyword(model): cache}, generation_config))
+
+
+def more_recompiles() -> AbstractContextManager[Any]:
+    """Raise dynamo's limit of 8 graphs for one function. A batch that shrinks needs one for each size."""
+    config: Any = torch._dynamo.config
+    name = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"  # torch 2.6
+    return config.patch({name: max(getattr(config, name), 64)})  # type: ignore[no-any-return]
 
 
 def takes_dynamic_cache(model: Any) -> bool:

@@ -8,6 +8,7 @@ from hf_copt.core.validation import generation_setting
 from hf_copt.engine.call.support import lookup_obstacle
 from hf_copt.engine.compat import CACHE_NAMES, wants_synced_steps
 from hf_copt.engine.model.cpu_kernels import is_emulated
+from hf_copt.engine.model.hooks import has_inner_hooks
 from hf_copt.engine.prefill.prompt_cache import PromptCache
 
 GUESSES = 4
@@ -17,7 +18,11 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 def savings(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments of `generate` to add to `options`. One that is there already, even as `None`, keeps its value."""
     # A recipe that has replaced the model's `generate` may be older than these arguments.
-    if isinstance(model.generate, partial) or wants_synced_steps(model, options.get("synced_gpus")):
+    if (
+        isinstance(model.generate, partial)
+        or has_inner_hooks(model)
+        or wants_synced_steps(model, options.get("synced_gpus"))
+    ):
         return {}
     setting, added = partial(generation_setting, model, options), dict[str, Any]()
     given_cache = any(name in options for name in CACHE_NAMES)

@@ -112,6 +112,15 @@ def test_the_commands_guess_tokens_where_that_pays(name, flags, guesses, monkeyp
     assert seen == [guesses]
 
 
+def test_a_steering_hook_has_the_effect_that_it_has_in_generate():
+    def steer(module, args, output):
+        output[:, -1] += 0.3 * output[:, -1].roll(1, -1)
+
+    model = load("qwen3")[0]
+    with model.model.layers[0].register_forward_hook(steer):
+        assert hf_copt.ask(HARD, model, **OPTIONS) == run("qwen3", [HARD]).traces[0]
+
+
 def test_ctrl_c_exits_cleanly(monkeypatch, capsys):
     def interrupt(*_):
         raise KeyboardInterrupt

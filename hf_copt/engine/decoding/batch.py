@@ -172,10 +172,8 @@ class Batch:
 
     def _drop_finished(self, tokens: Tensor) -> Tensor:
         running = [slot for slot, row in enumerate(self.rows) if not row.done]
-        size = len(self.rows) if self.stepper.fixed else len(running)
-        while size // 2 >= len(running):
-            size //= 2
-        if size == len(self.rows):
+        size = 1 << (len(running) - 1).bit_length() if self.stepper.fixed else len(running)
+        if size >= len(self.rows):
             return tokens
         # The last rows fill the gaps, so that the others' keys and values stay where they are.
         spare = (slot for slot in running if slot >= size)

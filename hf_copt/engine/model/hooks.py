@@ -28,6 +28,12 @@ def has_caller_hooks(module: nn.Module) -> bool:
     return False
 
 
+def has_inner_hooks(model: Any) -> bool:
+    """Whether the caller has hooked the model's layers. Such a hook may steer the last position of every pass."""
+    outer = model, model.base_model, model.get_input_embeddings()
+    return has_global_hooks() or any(has_caller_hooks(module) for module in model.modules() if module not in outer)
+
+
 def _adapter_names(module: nn.Module) -> list[str]:
     hooks = (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, partial))
     return next((list(hook.keywords["adapter_names"]) for hook in hooks if "adapter_names" in hook.keywords), [])

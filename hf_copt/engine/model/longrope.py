@@ -16,6 +16,13 @@ def short_limit(model: Any) -> int | None:
     return int(rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else None
 
 
+def steady_limit(model: Any) -> int | None:
+    """With dynamic scaling, how many positions there are before the rotation starts to follow each pass's length."""
+    config = model.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    return int(config.max_position_embeddings) if rope.get("rope_type") == "dynamic" else None
+
+
 class _ShortPositions(Tensor):
     """Position ids that are as they seem, except for their maximum. This leaves the shared model untouched."""
 

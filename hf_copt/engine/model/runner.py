@@ -13,7 +13,7 @@ from hf_copt.engine.model.attention import AttentionContext
 from hf_copt.engine.model.cpu_kernels import kernels_enabled
 from hf_copt.engine.model.hooks import AdapterRows, has_caller_hooks, has_global_hooks
 from hf_copt.engine.model.longrope import short_limit, with_rotation
-from hf_copt.engine.model.view import make_view, view_enabled
+from hf_copt.engine.model.view import is_standard, make_view, view_enabled
 
 # These use their cached state only for inputs of one token.
 _STEPWISE_MODELS = ("jamba",)
@@ -36,7 +36,7 @@ class Runner:
     Attributes:
         model: The caller's model.
         model_view: What is called: a shallow copy if it `uses_custom_attention`, or else the model.
-        takes_masks: Whether the view can be given masks that were made without it, through `by_layer_type`.
+        takes_masks: Whether a pass can be given additive masks of our own, through `by_layer_type`.
         scratch_bytes: How large a tensor over the vocabulary may be.
         unobserved: Whether the view is in use, and only transformers' own code sees its tensors.
         passes: How many forward passes it has made.
@@ -56,7 +56,8 @@ class Runner:
             view = make_view(model, self.context, fast_leaves=kernels_enabled() and not (compiled or everywhere))
         self.uses_custom_attention, self.model_view = view is not None, model if view is None else view
         self.dtype, self._layer_types = model.dtype, getattr(config, "layer_types", None)
-        self.takes_masks = self.uses_custom_attention and set(self._layer_types or ()) <= _MASKED_TYPES
+        additive = self.uses_custom_attention or (attention_name(config) in ("eager", "sdpa") and is_standard(model))
+        self.takes_masks = additive and set(self._layer_types or ()) <= _MASKED_TYPES
         # Offloaded, quantised and remote modules can keep tensors from a pass, which training could not use later.
         weights = list(model.parameters())
         self.plain_weights = all(type(weight) is nn.Parameter and not weight.is_meta for weight in weights)
@@ -94,7 +95,8 @@ class Runner:
 
     def by_layer_type(self, masks: dict[int | None, Tensor]) -> Any:
         """A step's masks, by the size of the sliding window, in the form that the model takes."""
-        if self._layer_types is None:
+        # A config may list layer types that its model never reads. Every model takes a single mask as it is.
+        if len(masks) == 1 and "linear_attention" not in (self._layer_types or ()):
             return next(iter(masks.values()))
         sliding = next((mask for window, mask in masks.items() if window is not None), None)
         return {"full_attention": masks.get(None), "sliding_attention": sliding, "linear_attention": None}

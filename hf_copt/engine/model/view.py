@@ -25,7 +25,7 @@ def view_enabled() -> bool:
 
 def make_view(model: Any, context: AttentionContext, fast_leaves: bool) -> Any | None:
     """A shallow copy of `model` with our attention, or `None` if the model must be called as it is."""
-    if not _replaceable(model):
+    if not is_standard(model):
         return None
     text_config = model.config.get_text_config(decoder=True)
     configs = {id(text_config): copy.copy(text_config)}
@@ -67,7 +67,7 @@ def _has_accelerate_hook(module: nn.Module) -> bool:
     return bound and _is_method_of(vars(module).get("_old_forward"), module)
 
 
-def _replaceable(model: Any) -> bool:
+def is_standard(model: Any) -> bool:
     """Whether the attention computes what `grouped_attention` does, and every `forward` can be bound to a copy."""
     config = model.config.get_text_config(decoder=True)
     implementation = attention_name(config)

@@ -14,6 +14,8 @@ from hf_copt.engine.cache.kinds import layer_kind
 from hf_copt.engine.call.request import Request
 from hf_copt.engine.compat import to_device
 from hf_copt.engine.decoding.batch import Prefilled
+from hf_copt.engine.model.hooks import has_inner_hooks
+from hf_copt.engine.model.longrope import steady_limit
 from hf_copt.engine.model.runner import Runner
 from hf_copt.engine.prefill.plan import Limits, Prompt, cost, plan_passes
 from hf_copt.engine.prefill.prefix_tree import Found
@@ -30,7 +32,7 @@ ACCELERATOR_PIECE_TOKENS = 4096
 
 def prefill_once(request: Request, runner: Runner, make_layer: LayerFactory, positions: Tensor) -> Prefilled | None:
     """The state at the prompts' end, or `None` if one pass over the whole batch is the better or the only way."""
-    if request.prompt_cache is None and len(request.ids) == 1:
+    if request.prompt_cache is None and (len(request.ids) == 1 or has_inner_hooks(request.model)):
         return None
     if obstacle := _obstacle(request, positions):
         if request.prompt_cache is not None:
@@ -110,9 +112,7 @@ def _obstacle(request: Request, positions: Tensor) -> str | None:
 
 
 def _rotation_follows_length(model: Any, length: int) -> bool:
-    config = model.config.get_text_config(decoder=True)
-    rope = getattr(config, "rope_parameters", None) or {}
-    return rope.get("rope_type") == "dynamic" and length >= config.max_position_embeddings
+    return (limit := steady_limit(model)) is not None and length >= limit
 
 
 def _limits(request: Request, runner: Runner) -> Limits:

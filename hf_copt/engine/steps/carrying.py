@@ -53,8 +53,9 @@ class CarryingSteps(Stepper):
         if not step.spans:
             return super().__call__(step)
         runner, rows = self._runner, len(step.rows)
-        embeddings = [runner.model_view.get_input_embeddings()(step.tokens)]
         positions, indices = [step.positions], [row.index for row in step.rows]
+        runner.adapters.select(indices)
+        embeddings = [runner.model_view.get_input_embeddings()(step.tokens)]
         for span in step.spans:
             length = span.embeddings.shape[1]
             embeddings.append(span.embeddings.flatten(0, 1)[:, None])

@@ -13,6 +13,7 @@ from hf_copt.engine.cache.build import DecodeCache
 from hf_copt.engine.cache.layers import AttentionLookahead
 from hf_copt.engine.cache.store import ALL_ROWS
 from hf_copt.engine.compat import to_device
+from hf_copt.engine.model.longrope import steady_limit
 from hf_copt.engine.model.runner import Runner
 from hf_copt.engine.steps.plain import Step, Stepper
 
@@ -22,7 +23,7 @@ class LookupSteps(Stepper):
 
     def __init__(self, runner: Runner, cache: DecodeCache, guesser: Guesser, count: int) -> None:
         super().__init__(runner, cache)
-        self._guesser, self._count = guesser, count
+        self._guesser, self._count, self._steady_limit = guesser, count, steady_limit(runner.model)
         self._fed: list[int] = []  # the last pass's tokens
         self._used = 0
         self._logits = torch.empty(0)
@@ -47,8 +48,10 @@ class LookupSteps(Stepper):
         if row.just_rejected:  # what follows sees another context
             return []
         room = row.state.positions_left - len(row.raw) - 1
-        if (short := self._runner.short_limit) is not None and not self._runner.long_rotation:
-            room = min(room, short - int(positions.max()) - 1)
+        # A guess must not change the rotation of the tokens before it.
+        limit = self._steady_limit if self._runner.long_rotation else self._runner.short_limit or self._steady_limit
+        if limit is not None:
+            room = min(room, limit - int(positions.max()) - 1)
         count = max(0, min(self._count, room))
         return list(row.state.forced)[:count] or self._guesser.guess(count)
 

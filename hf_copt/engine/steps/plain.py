@@ -51,7 +51,7 @@ class Stepper:
     Attributes:
         pairs: Whether a step feeds the soft embeddings too, so that no replay is needed.
         carries: Whether a step's pass can make replays too.
-        fixed: Whether a change of shape is costly. Finished rows then idle until half of the slots can go.
+        fixed: Whether a change of shape is costly. Finished rows then idle until the others fit a smaller power of two.
     """
 
     pairs = carries = fixed = False

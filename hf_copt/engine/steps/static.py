@@ -1,6 +1,7 @@
 """Run a call on fixed steps: choose their shapes, move the cache into their buffers, and write their inputs."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers.masking_utils import create_masks_for_generate
 
 from hf_copt.engine.cache.build import DecodeCache
 from hf_copt.engine.cache.store import Columns
-from hf_copt.engine.compat import to_device, would_compile
+from hf_copt.engine.compat import more_recompiles, to_device, would_compile
 from hf_copt.engine.model.runner import Runner
 from hf_copt.engine.steps.fixed import Extent, FixedStep
 from hf_copt.engine.steps.kept import kept_steps
@@ -55,12 +56,13 @@ class StaticSteps(Stepper):
         spans = [
             0 if row.done or row.state.anchor is None else len(row.raw) - 1 - row.state.anchor for row in step.rows
         ]
-        if self.pairs and step.soft is None and not self._compiled:
+        # A compiled step stays paired, which saves compiling another.
+        if self.pairs and step.soft is None and not (self._compiled and self._step):
             self._soft = [[] for _ in self._soft]
         for layer, stores in zip(self._cache.attention, self._soft, strict=True):
             for store in stores:
                 store.forget(store.end - min(max(spans), (layer.window or self._most) - 1))
-        fixed = self._fitting(step)
+        last, fixed = self._step, self._fitting(step)
         stores = [store for group in (*self._hard, *self._soft) for store in group]
         for store in stores:
             store.reserve(1)
@@ -69,7 +71,8 @@ class StaticSteps(Stepper):
         runner.announce([row.index for row in step.rows], fixed.cache, step=True)
         masks = None if runner.takes_masks else self._stock_masks(fixed, step.mask)
         # A CUDA graph writes its output to the same memory at every step.
-        logits = self._forward(fixed, runner, masks).clone()
+        with more_recompiles() if self._compiled and fixed is not last else nullcontext():
+            logits = self._forward(fixed, runner, masks).clone()
         for store in stores:
             store.end += 1
         for layer in self._cache.attention:
@@ -93,11 +96,11 @@ class StaticSteps(Stepper):
             return self._step
         soft = step.soft
         if soft is None and extents[0].soft and self._step is not None and self._step.soft is not None:
-            soft = self._step.soft[: len(step.rows)]  # a compiled step stays paired
-        kinds = tuple((len(stores), stores[0].buffer.dtype) for stores in self._hard)
+            soft = self._step.soft[: len(step.rows)]
+        kinds = tuple(tuple(store.buffer.dtype for store in stores) for stores in self._hard)
         shape = extents, kinds, step.positions.shape, torch.is_inference_mode_enabled()
         fixed = self._kept and self._kept.take(shape)
-        fixed = fixed or self._new_step(extents, step.positions, soft)
+        fixed = fixed or FixedStep(self._cache, extents, step.positions, soft)
         for layer, hard, soft_stores in zip(fixed.attention, self._hard, self._soft, strict=True):
             split = layer.frame.extent.hard
             for store, buffer in zip(hard, layer.buffers, strict=True):
@@ -109,9 +112,6 @@ class StaticSteps(Stepper):
         self.close()
         self._step, self._shape = fixed, shape
         return fixed
-
-    def _new_step(self, extents: tuple[Extent, ...], positions: Tensor, soft: Tensor | None) -> FixedStep:
-        return FixedStep(self._cache, extents, positions, soft)
 
     def _extent(self, window: int | None) -> Extent:
         index = self._first_with[window]

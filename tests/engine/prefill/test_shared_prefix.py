@@ -159,3 +159,12 @@ def test_any_plan_reads_every_prompt_in_order_and_never_rewinds_a_state(recurren
                     assert prompts[heir].tokens[:end] == prompts[index].tokens[:end]
                     read[heir] = end
         assert list(passes[-1].ends.items()) == [(index, len(prompt.tokens)) for index, prompt in enumerate(prompts)]
+
+
+def test_a_hook_that_steers_the_last_position_sees_each_prompt_whole(free_passes):
+    def steer(module, args, output):
+        output[:, -1] *= -1
+
+    model, rows = family("Qwen3"), [text(30, 0) + text(4, seed) for seed in (1, 2)]
+    model.model.layers[0].register_forward_hook(steer)
+    assert_equal(generate(model, rows), unshared(model, rows))

@@ -2,8 +2,8 @@
 
 import pytest
 from slow_reference import assert_same
-from testbed import run, sums
-from tiny_models import FAMILIES
+from testbed import encode, load, run, sums
+from tiny_models import FAMILIES, end_drafts, family
 
 from hf_copt.engine.steps import carrying
 
@@ -19,6 +19,17 @@ def test_only_drafts_need_passes_of_their_own(name, cache, monkeypatch):
     assert_same(carried.traces, apart.traces)
     steps = max(trace.total_tokens for trace in carried.traces) - 1
     assert carried._passes == steps + len({trace.draft_steps for trace in carried.traces}) < apart._passes
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_layer_types_that_the_model_does_not_read_change_nothing(cache):
+    tokenizer = load("qwen3")[1]
+    options = {"custom_generate": "copt", "tokenizer": tokenizer, "tau_a": -1e9, "logits_processor": [end_drafts]}
+    listed, plain = (
+        model.generate(**encode(tokenizer, QUESTIONS[:2]), max_new_tokens=50, cache_implementation=cache, **options)
+        for model in (family("Llama", layer_types=["full_attention"] * 2), family("Llama"))
+    )
+    assert listed.tolist() == plain.tolist()
 
 
 def test_every_model_that_carries_replays_is_checked_against_the_slow_reference():

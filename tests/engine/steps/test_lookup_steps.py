@@ -4,7 +4,7 @@ import pytest
 import torch
 from slow_reference import assert_same
 from testbed import HARD, MIXED, encode, load, run
-from tiny_models import build
+from tiny_models import build, end_drafts
 
 from hf_copt.core.gates import GATES
 from hf_copt.core.rows.guesses import Guesser
@@ -81,6 +81,18 @@ def test_guesses_stop_at_the_last_position():
             return model.generate(**encode(tokenizer, [HARD]), **options).tolist()
 
     assert call(prompt_lookup_num_tokens=30) == call()
+
+
+def test_guesses_do_not_change_a_dynamic_rotation():
+    tokenizer, rope = load("qwen3")[1], {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 1e4}
+    options = {"custom_generate": "copt", "tokenizer": tokenizer, "max_new_tokens": 120, "eos_token_id": 999}
+    guessed, plain = (
+        build("llama", max_position_embeddings=32, rope_parameters=rope).generate(
+            **encode(tokenizer, MIXED[:1]), logits_processor=[end_drafts], **options, **lookup
+        )
+        for lookup in (LOOKUP, {})
+    )
+    assert guessed.tolist() == plain.tolist()
 
 
 def test_lookup_works_over_a_documents_windows():

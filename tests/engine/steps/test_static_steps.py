@@ -70,6 +70,20 @@ def test_buffers_grow_and_reclaim_their_columns(name, steps, monkeypatch):
     assert len({step.extents for step in steps}) > 1
 
 
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_models_own_attention_takes_fixed_steps_too(name, wrapped):
+    model, tokenizer, widths = copy.deepcopy(load(name)[0]), load(name)[1], []
+    model.register_forward_hook(lambda _, __, output: widths.append(output.logits.shape[1]))
+    if wrapped:
+        forward = model.model.forward
+        model.model.forward = lambda **inputs: forward(**inputs)
+    options = {"custom_generate": "copt", "return_dict_in_generate": True} | OPTIONS | STATIC
+    fixed = model.generate(**encode(tokenizer, MIXED[:3]), **options)
+    assert_same(fixed.traces, run(name, MIXED[:3]).traces)
+    assert (max(widths) == 2) != wrapped
+
+
 def test_the_soft_input_is_dropped_once_nothing_can_be_scored(steps):
     options = {"show_draft": "never", "tau_a": -1.0}
     (trace,) = run("qwen3", [HARD], **options, **STATIC).traces
@@ -90,6 +104,34 @@ def test_compiled_steps_serve_the_next_call_and_only_one_thread_at_a_time(name, 
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(lambda questions: call(questions, **STATIC), (MIXED[:2], MIXED[1:3])))
     assert_same(together[0] + together[1], call(MIXED[:2]) + call(MIXED[1:3]))
+
+
+def test_a_compiled_call_may_have_nothing_to_score_from_its_first_step(compiled):
+    model, tokenizer = load("qwen3")
+    prompt = tokenizer.decode(encode(tokenizer, [HARD])["input_ids"][0])
+    inputs = tokenizer([prompt, prompt + "<think>\n\n</think>\n\n"], padding=True, return_tensors="pt")
+    with pytest.warns(UserWarning, match="without CopT"):
+        fixed, eager = (
+            model.generate(**inputs, custom_generate="copt", max_new_tokens=3, **cache) for cache in (STATIC, {})
+        )
+    assert fixed.tolist() == eager.tolist()
+
+
+def test_a_step_that_was_kept_does_not_serve_another_precision(steps, compiled):
+    model = family("Llama")
+    generate(model, [HARD], max_new_tokens=8, **STATIC)
+    with torch.autocast("cpu", torch.bfloat16):
+        generate(model, [HARD], max_new_tokens=8, **STATIC)
+    assert steps[0] is not steps[-1]
+
+
+def test_a_shrinking_batch_is_not_held_to_the_compilers_limit_on_graphs():
+    config = CompileConfig(fullgraph=True, dynamic=False, backend="eager", mode=None)
+    config._compile_all_devices = True
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        compiled = run("qwen3", MIXED[:2], compile_config=config, **STATIC).traces
+    assert_same(compiled, run("qwen3", MIXED[:2]).traces)
 
 
 def test_kept_steps_go_with_their_weights_and_stay_within_their_memory(steps, compiled, monkeypatch):
