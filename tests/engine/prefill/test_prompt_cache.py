@@ -182,7 +182,7 @@ def held_bytes(cache):
     for node in nodes:
         nodes += node.children.values()
         tensors += [tensor for layer in node.piece for tensor in layer]
-        tensors += [tensor for layer in node.state or () for tensor in layer._states()]
+        tensors += [tensor for layer in node.state or () for tensor in layer.states()]
     return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
 
 
