@@ -107,7 +107,7 @@ def test_lookup_works_over_a_documents_windows():
     [
         ("qwen3", MIXED, {}, "one row, and this call has 5"),
         ("qwen3", [HARD], {"cache_implementation": "static"}, "static cache"),
-        ("qwen3_5", [HARD], {}, "recurrent state"),
+        ("qwen3_5", [HARD], {}, "recurrent state|stateful models"),  # transformers 5.17 refuses it before we can
         ("qwen3", [HARD], {"prompt_lookup_num_tokens": 0}, "at least 1"),
         ("qwen3", [HARD], {"max_matching_ngram_size": 1000}, "at most 32"),
     ],
