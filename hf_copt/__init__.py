@@ -3,7 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from hf_copt.bounded import BoundedResult, generate_bounded
+from hf_copt.api.bounded import BoundedResult, generate_bounded
+from hf_copt.api.documents import document_inputs
+from hf_copt.api.plugin import Strategy, register
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import ChunkEvent, TokenEvent, TraceEvent, TraceRecorder, VerdictEvent, WindowEvent
 from hf_copt.core.formats.format import ThinkingFormat
@@ -11,18 +13,16 @@ from hf_copt.core.gates import Draft
 from hf_copt.core.share import ThinkShare
 from hf_copt.core.trace import CoptTrace, Window
 from hf_copt.core.window_config import ParallelCompConfig
-from hf_copt.documents import document_inputs
 from hf_copt.engine.cache.int8 import Int8Cache, cache_memory_bytes
 from hf_copt.engine.call.output import CoptOutput
 from hf_copt.engine.decoding.guard import GenerationGuard
 from hf_copt.engine.prefill.prompt_cache import PromptCache
 from hf_copt.moved import alias_old_modules
-from hf_copt.plugin import Strategy, register
 
 # The commands' functions are imported on first use, so that `import hf_copt` pays only for the engine.
 _COMMANDS = {
-    "ask": "hf_copt.interactive.ask",
-    "chat": "hf_copt.interactive.ask",
+    "ask": "hf_copt.api.interactive.ask",
+    "chat": "hf_copt.api.interactive.ask",
     "evaluate": "hf_copt.evaluation.evaluating",
     "calibrate": "hf_copt.evaluation.calibrating",
     "generate_vllm": "hf_copt.serving.offline",
@@ -32,10 +32,10 @@ _COMMANDS = {
     "push_recipe": "hf_copt.recipes.hub",
 }
 if TYPE_CHECKING:
+    from hf_copt.api.interactive.ask import ask, chat
     from hf_copt.benchmarks.run import bench
     from hf_copt.evaluation.calibrating import calibrate
     from hf_copt.evaluation.evaluating import evaluate
-    from hf_copt.interactive.ask import ask, chat
     from hf_copt.recipes.folders import attach_recipe, build_recipe
     from hf_copt.recipes.hub import push_recipe
     from hf_copt.serving.offline import generate_vllm

@@ -14,7 +14,7 @@ _MOVED = {
     "engine.output": "engine.call.output",
     "engine.trace": "core.trace",
     "engine.window_config": "core.window_config",
-    "reading": "interactive.document",
+    "reading": "api.interactive.document",
 }
 
 

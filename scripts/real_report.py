@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from real_tasks import BUDGETS, TASKS, Reply, is_right, load_replies, problems
 
-from hf_copt.evaluation.reporting.statistics import Estimate, paired_difference, percentiles, proportion, saving
+from hf_copt.evaluation.measures.statistics import Estimate, paired_difference, percentiles, proportion, saving
 
 STORED = {step: load_replies(step) for step in ("drafts", "always", "exit", "budget", "off")}
 # The question is always the same, and the traces of format 2 do not count it.

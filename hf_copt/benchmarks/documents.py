@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
+from hf_copt.api.documents import document_inputs
+from hf_copt.api.interactive.document import with_document
 from hf_copt.benchmarks.measure import spread
 from hf_copt.benchmarks.prompts import Run, first_token, summary
 from hf_copt.benchmarks.texts import prose
-from hf_copt.documents import document_inputs
 from hf_copt.engine.call.support import position_limit
 from hf_copt.engine.prefill.document import cut_windows
-from hf_copt.interactive.document import with_document
 
 NEEDLE = "The pass key is {key}. Remember it. {key} is the pass key."
 QUESTION = "What number is the pass key?"

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_copt.backend import TransformersBackend
+from hf_copt.backends.on_transformers import TransformersBackend
 from hf_copt.benchmarks.decoding import WARM_UP_TOKENS
 from hf_copt.benchmarks.measure import Measurement, measure, spread
 from hf_copt.benchmarks.texts import QUESTIONS

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from hf_copt.api.documents import document_inputs
+from hf_copt.api.interactive.document import with_document
 from hf_copt.benchmarks.measure import Measurement, measure, peak_mib, spread
 from hf_copt.benchmarks.texts import QUESTIONS, prose
+from hf_copt.common.prompting import Chat, prompt_ids
 from hf_copt.core.events import Event, TokenEvent
 from hf_copt.core.formats.vocabulary import Vocabulary
-from hf_copt.documents import document_inputs
 from hf_copt.engine.prefill.prefix_tree import common_length
 from hf_copt.engine.prefill.prompt_cache import PromptCache
-from hf_copt.interactive.document import with_document
-from hf_copt.prompting import Chat, prompt_ids
 
 DOCUMENT_QUESTIONS = ("What did the council agree to repair?", "Why was the ferry late, and what was promised?")
 ANSWER_TOKENS = 100  # of each earlier turn of a chat

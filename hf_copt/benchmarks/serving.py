@@ -18,9 +18,9 @@ import torch
 from hf_copt.benchmarks.decoding import SAMPLING, WARM_UP_TOKENS
 from hf_copt.benchmarks.measure import describe_device, spread
 from hf_copt.benchmarks.texts import QUESTIONS
+from hf_copt.common.prompting import prompt_ids
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import Event, TokenEvent, VerdictEvent
-from hf_copt.prompting import prompt_ids
 from hf_copt.serving.job import Job
 from hf_copt.serving.offline import load_llm, run_jobs, service_of
 from hf_copt.serving.service import needs_extension

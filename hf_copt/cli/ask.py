@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from hf_copt.api.interactive.ask import ask
+from hf_copt.api.interactive.document import DEFAULT_OVERLAP, DEFAULT_WINDOW_SIZE
 from hf_copt.cli.flags import add_generation_flags, add_lookup_flag, add_model_flags, given, read_text
-from hf_copt.interactive.ask import ask
-from hf_copt.interactive.document import DEFAULT_OVERLAP, DEFAULT_WINDOW_SIZE
 
 EXAMPLES = """examples:
   hf-copt ask "Tom has 5 apples and eats 2. How many are left?" --model HuggingFaceTB/SmolLM3-3B --preset fast

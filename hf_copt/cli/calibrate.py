@@ -5,8 +5,8 @@ import argparse
 from hf_copt.cli.data_flags import add_data_flags, announce
 from hf_copt.cli.flags import add_generation_flags, add_model_flags, given
 from hf_copt.evaluation.calibrating import calibrate
-from hf_copt.evaluation.choosing import COSTS, DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK
-from hf_copt.evaluation.reporting.wording import calibration_text
+from hf_copt.evaluation.calibration.choosing import COSTS, DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK
+from hf_copt.evaluation.reports.wording import calibration_text
 
 EXAMPLES = """The data needs no answers: without them, the model's own thinking is the standard.
 

@@ -6,8 +6,8 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 
+from hf_copt.api.interactive.ask import chat
 from hf_copt.cli.flags import add_generation_flags, add_lookup_flag, add_model_flags, given
-from hf_copt.interactive.ask import chat
 
 EXAMPLES = """Each line is one turn. /exit, Ctrl-D or Ctrl-C ends the chat.
 

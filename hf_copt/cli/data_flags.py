@@ -5,8 +5,8 @@ import json
 
 from hf_copt.common.defaults import DEFAULT_BATCH_SIZES
 from hf_copt.common.terminal import printable
+from hf_copt.evaluation.data.choices import CHOICE_NUMBERS
 from hf_copt.evaluation.graders.grader import GRADERS
-from hf_copt.evaluation.problems.choices import CHOICE_NUMBERS
 
 
 def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
@@ -42,7 +42,7 @@ def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
 
 def announce(text: str, device: str | None) -> None:
     """Print `text` once, however many processes were launched."""
-    from hf_copt.evaluation.running.workers import Workers  # It imports torch, which --help does without.
+    from hf_copt.evaluation.runs.workers import Workers  # It imports torch, which --help does without.
 
     if Workers.join(device or "auto").leads:
         print(printable(text))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hf_copt.cli.data_flags import add_data_flags, announce
 from hf_copt.cli.flags import add_generation_flags, add_model_flags, given
-from hf_copt.evaluation.running.settings import METHODS
+from hf_copt.evaluation.runs.settings import METHODS
 
 EXAMPLES = """After an interruption, the same command goes on where it stopped.
 
@@ -38,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     # These import torch, which `--help` should not wait for.
     from hf_copt.evaluation.evaluating import evaluate
-    from hf_copt.evaluation.reporting.wording import summary_text
-    from hf_copt.evaluation.running.store import REPORT_FILE
+    from hf_copt.evaluation.reports.wording import summary_text
+    from hf_copt.evaluation.runs.store import REPORT_FILE
 
     summary = evaluate(**given(args))
     announce(f"{summary_text(summary)}\n\nReport: {Path(args.out) / REPORT_FILE}", args.device)

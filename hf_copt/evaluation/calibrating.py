@@ -7,21 +7,27 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from hf_copt.common.prompting import ModelSource
 from hf_copt.core import share
 from hf_copt.core.config import gate_name
 from hf_copt.core.gates import GATES
 from hf_copt.core.presets import AUTO, MAX_CALIBRATION_BYTES
 from hf_copt.core.validation import one_of
-from hf_copt.evaluation.choosing import COSTS, DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK, choose_by_risk, choose_by_share
-from hf_copt.evaluation.log import read_log
-from hf_copt.evaluation.problems.records import Data
-from hf_copt.evaluation.reporting.outcomes import Drafts, Table
-from hf_copt.evaluation.reporting.report import write_results
-from hf_copt.evaluation.reporting.statistics import allowed_events, fewest_trials, upper_bound
-from hf_copt.evaluation.running.plan import RunPlan, prepare
-from hf_copt.evaluation.running.runner import complete
-from hf_copt.evaluation.running.store import RunFolder, write_json
-from hf_copt.prompting import ModelSource
+from hf_copt.evaluation.calibration.choosing import (
+    COSTS,
+    DEFAULT_CONFIDENCE,
+    DEFAULT_MAX_RISK,
+    choose_by_risk,
+    choose_by_share,
+)
+from hf_copt.evaluation.data.records import Data
+from hf_copt.evaluation.measures.outcomes import Drafts, Table
+from hf_copt.evaluation.measures.statistics import allowed_events, fewest_trials, upper_bound
+from hf_copt.evaluation.reports.report import write_results
+from hf_copt.evaluation.runs.log import read_log
+from hf_copt.evaluation.runs.plan import RunPlan, prepare
+from hf_copt.evaluation.runs.runner import complete
+from hf_copt.evaluation.runs.store import RunFolder, write_json
 
 
 def calibrate(

@@ -5,14 +5,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from hf_copt.evaluation.problems.records import Data
-from hf_copt.evaluation.reporting.groups import find_groups
-from hf_copt.evaluation.reporting.report import write_results
-from hf_copt.evaluation.running.plan import prepare
-from hf_copt.evaluation.running.runner import complete
-from hf_copt.evaluation.running.settings import thresholds
-from hf_copt.evaluation.running.store import SUMMARY_FILE, RunFolder
-from hf_copt.prompting import ModelSource
+from hf_copt.common.prompting import ModelSource
+from hf_copt.evaluation.data.records import Data
+from hf_copt.evaluation.measures.groups import find_groups
+from hf_copt.evaluation.reports.report import write_results
+from hf_copt.evaluation.runs.plan import prepare
+from hf_copt.evaluation.runs.runner import complete
+from hf_copt.evaluation.runs.settings import thresholds
+from hf_copt.evaluation.runs.store import SUMMARY_FILE, RunFolder
 
 
 def evaluate(

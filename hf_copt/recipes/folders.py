@@ -9,11 +9,11 @@ from typing import Any
 
 from transformers import GenerationConfig
 
+from hf_copt.api.plugin import check_storable
 from hf_copt.common.writing import replacing
 from hf_copt.core.config import OPTION_NAMES, resolve_config
 from hf_copt.core.validation import suggestion
 from hf_copt.core.window_config import WINDOW_OPTION_NAMES, resolve_window_config
-from hf_copt.plugin import check_storable
 from hf_copt.recipes.contents import CARD, FOLDER, changes, model_card
 
 SETTINGS = "generation_config.json"

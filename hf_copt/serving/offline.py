@@ -8,12 +8,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
+from hf_copt.common.prompting import Chat, prompt_ids
 from hf_copt.core.config import OPTION_NAMES
 from hf_copt.core.events import Event, TraceEvent
 from hf_copt.core.rows.setup import warn_of_endings
 from hf_copt.core.trace import CoptTrace
 from hf_copt.core.validation import as_options
-from hf_copt.prompting import Chat, prompt_ids
 from hf_copt.serving.job import Job
 from hf_copt.serving.service import Service
 from hf_copt.serving.steps import MARKS, Subrequest, Work

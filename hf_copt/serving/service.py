@@ -9,8 +9,9 @@ from hf_copt.core.config import OPTION_NAMES, CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.turns import turn_end
 from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.in_force import config_for
 from hf_copt.core.rows.rules import Rules
-from hf_copt.core.rows.setup import config_for, make_row
+from hf_copt.core.rows.setup import make_row
 from hf_copt.serving.job import Job
 from hf_copt.serving.sampling import check_sampling, is_constrained, sampling_settings
 from hf_copt.serving.scoring import ENTROPY_TOKENS

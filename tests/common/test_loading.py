@@ -13,7 +13,7 @@ from testbed import EASY, MODELS, load
 from tiny_models import build
 
 import hf_copt
-from hf_copt.backend import TransformersBackend
+from hf_copt.backends.on_transformers import TransformersBackend
 from hf_copt.common import loading
 from hf_copt.engine.call import tokenizer as own_tokenizer
 

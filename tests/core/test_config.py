@@ -9,7 +9,7 @@ from scripted import byte_tokenizer
 from hf_copt import CoptConfig
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import accepts
-from hf_copt.core.rows.setup import config_for
+from hf_copt.core.in_force import config_for
 
 INF, NAN = float("inf"), float("nan")
 

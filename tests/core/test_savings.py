@@ -10,8 +10,9 @@ from hf_copt import CoptConfig, CoptTrace, VerdictEvent
 from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import SpanScores
+from hf_copt.core.in_force import config_for
 from hf_copt.core.rows.rules import Rules
-from hf_copt.core.rows.setup import config_for, make_row
+from hf_copt.core.rows.setup import make_row
 
 VOCABULARY = Vocabulary(byte_tokenizer())
 WORDS = {"question": "ok?", "wrap_up": "Done."}  # so that a side pass is due after 12 tokens

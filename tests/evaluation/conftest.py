@@ -1,6 +1,6 @@
 import pytest
 
-from hf_copt.backend import TransformersBackend
+from hf_copt.backends.on_transformers import TransformersBackend
 
 
 @pytest.fixture

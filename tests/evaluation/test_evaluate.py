@@ -19,9 +19,9 @@ from evaluations import OPTIONS, QUESTIONS, ROWS, copt, evaluate, results, table
 from testbed import MODELS, encode, load, run, sums
 
 import hf_copt
-from hf_copt.backend import TransformersBackend
+from hf_copt.backends.on_transformers import TransformersBackend
 from hf_copt.cli.main import main
-from hf_copt.evaluation.running.store import RunFolder
+from hf_copt.evaluation.runs.store import RunFolder
 
 
 @pytest.fixture(scope="module")

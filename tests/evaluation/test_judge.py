@@ -7,7 +7,7 @@ import pytest
 import scripted
 from evaluations import ROWS, evaluate, results
 
-from hf_copt.backend import TransformersBackend
+from hf_copt.backends.on_transformers import TransformersBackend
 from hf_copt.evaluation.graders.judge import Judge
 
 TEMPLATE = (

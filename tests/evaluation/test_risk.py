@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from hf_copt.core.gates import GATES
-from hf_copt.evaluation.choosing import choose_by_risk
-from hf_copt.evaluation.reporting.outcomes import Table
+from hf_copt.evaluation.calibration.choosing import choose_by_risk
+from hf_copt.evaluation.measures.outcomes import Table
 
 # The chance that each threshold of `early_exit` loses an answer, and what its thinking costs.
 EXITS = {0.2: (0.12, 20), 0.35: (0.11, 30), 0.5: (0.11, 40), 0.8: (0.02, 60)}

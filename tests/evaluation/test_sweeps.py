@@ -18,7 +18,7 @@ from tiny_models import build
 
 import hf_copt
 from hf_copt.core.formats.families import FORMATS, PLAIN
-from hf_copt.evaluation.running.store import RunFolder
+from hf_copt.evaluation.runs.store import RunFolder
 
 # For each question, about how long its draft, its thought and its answer are. Some run into the budget.
 LENGTHS = [
@@ -43,7 +43,7 @@ def short_intervals():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hf_copt.core.rows.draft.GIVE_UP_FROM", 8)
         patch.setattr("hf_copt.core.rows.draft.GIVE_UP_EVERY", 8)
-        patch.setattr("hf_copt.evaluation.running.runner.EXIT_THRESHOLDS", (0.85, 0.999))
+        patch.setattr("hf_copt.evaluation.runs.runner.EXIT_THRESHOLDS", (0.85, 0.999))
         yield
 
 

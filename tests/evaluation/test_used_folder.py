@@ -11,8 +11,8 @@ from evaluations import OPTIONS, ROWS, evaluate, results
 from testbed import MODELS, load
 
 import hf_copt
-from hf_copt.backend import TransformersBackend
-from hf_copt.evaluation.running.store import RunFolder
+from hf_copt.backends.on_transformers import TransformersBackend
+from hf_copt.evaluation.runs.store import RunFolder
 
 SMALL = OPTIONS | {"methods": ["agreement"], "limit": 4}
 

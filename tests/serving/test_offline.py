@@ -14,9 +14,9 @@ from testbed import EASY, EXIT_TEXT, HARD, MIXED, MODELS, NAMES, ROOT, SMOL, loa
 from vllm_support import assert_as_recorded, assert_same_trace, cases_of, close
 
 import hf_copt
+from hf_copt.common.prompting import prompt_ids
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows import draft
-from hf_copt.prompting import prompt_ids
 from hf_copt.serving import offline
 from hf_copt.serving.worker import prefix_cache
 from hf_copt.serving.worker.support import EXTENSION

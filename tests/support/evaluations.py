@@ -6,8 +6,8 @@ from dataclasses import replace
 from testbed import load, sums
 
 import hf_copt
-from hf_copt.evaluation.reporting.outcomes import Table
-from hf_copt.evaluation.running.store import RunFolder
+from hf_copt.evaluation.measures.outcomes import Table
+from hf_copt.evaluation.runs.store import RunFolder
 
 ROWS = [{"question": question, "answer": total} for question, total in sums(8, seed=3)]
 QUESTIONS = [row["question"] for row in ROWS]

@@ -21,15 +21,13 @@ from transformers import (
 )
 
 from hf_copt.core.calibrated import warn_of_other_use
-from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
+from hf_copt.core.config import OPTION_NAMES, CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.turns import turn_end
 from hf_copt.core.formats.vocabulary import Vocabulary
-from hf_copt.core.presets import FAST
-from hf_copt.core.rows.setup import config_for
 from hf_copt.core.validation import generation_setting
 from hf_copt.core.window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, resolve_window_config
-from hf_copt.engine.call.speed import LOOKUP_TOKENS, hedging_pays, lookup_pays
+from hf_copt.engine.call.options import take_options, take_places
 from hf_copt.engine.call.support import check_model, refuse_arguments, warn_of_grammars
 from hf_copt.engine.call.tokenizer import tokenizer_of
 from hf_copt.engine.compat import CACHE_NAMES, end_ids, wants_synced_steps
@@ -43,7 +41,6 @@ _LOADER_OPTIONS = (
 PER_TOKEN_EXTRAS = ("position_ids", "token_type_ids", "mm_token_type_ids")
 _PER_TOKEN = ("inputs", "input_ids", "inputs_embeds", "attention_mask", *PER_TOKEN_EXTRAS)
 DEFAULT_NEW_TOKENS = 20
-_LOOKUP = "prompt_lookup_num_tokens"
 _STOCK_NAMES = frozenset(vars(GenerationConfig()))
 _PLAIN_ARGUMENTS = ("constraint_factory", "on_event", "document_span", "document", "prompt_cache")
 _OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", *_PLAIN_ARGUMENTS)
@@ -168,21 +165,16 @@ def _take_own(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool)
         return value
 
     vocabulary = Vocabulary(kwargs.pop("tokenizer", None), partial(tokenizer_of, model))
-    *kept, together, flat = _places(stored, kwargs, "copt_config", OPTION_NAMES)
-    prompts = len(kwargs["inputs" if "inputs" in kwargs else "input_ids"])
-    fast = copt and resolve_config(together, flat, stored=kept).preset == FAST
-    if fast and generation_setting(model, kwargs, _LOOKUP) is None and lookup_pays(model, kwargs, prompts):
-        kwargs.setdefault(_LOOKUP, LOOKUP_TOKENS)  # an explicit None stays
-    spare_rows = fast and hedging_pays(model, kwargs, prompts)
+    config = take_options(model, kwargs, stored, vocabulary) if copt else None
     implementation = take_setting("cache_implementation")
     caches = [kwargs.pop(name) for name in CACHE_NAMES if name in kwargs]
     if caches and implementation not in (None, "hybrid"):  # which older checkpoints store, and which means nothing
         raise ValueError("Both a cache and `cache_implementation` were given. Pass only one of them.")
     return {
-        "config": config_for(model.name_or_path, vocabulary, [together, flat], kept, spare_rows=spare_rows)
-        if copt
-        else None,
-        "window_config": resolve_window_config(*_places(stored, kwargs, "parallel_comp_config", WINDOW_OPTION_NAMES)),
+        "config": config,
+        "window_config": resolve_window_config(
+            *take_places(stored, kwargs, "parallel_comp_config", WINDOW_OPTION_NAMES)
+        ),
         "vocabulary": vocabulary,
         "cache": caches[0] if caches else None,
         "cache_implementation": implementation,
@@ -248,14 +240,6 @@ def _prepared(
 ) -> Any:
     """Stands in for a decoding method, to collect what `generate` has prepared for one."""
     return input_ids, logits_processor, generation_config, kwargs
-
-
-def _places(stored: list[Any], kwargs: dict[str, Any], key: str, names: Sequence[str]) -> list[Any]:
-    """The options under `key`, then the flat ones, of each generation config and of the call, which loses its own."""
-    places = []
-    for config in stored:
-        places += [getattr(config, key, None), {name: getattr(config, name, None) for name in names}]
-    return [*places, kwargs.pop(key, None), {name: kwargs.pop(name, None) for name in names}]
 
 
 def _catch_misspellings(model: Any, names: list[str]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hf_copt.common.extras import require
 from hf_copt.common.functions import function_name, load_function
 from hf_copt.core.validation import suggestion
-from hf_copt.evaluation.extras import require
 from hf_copt.evaluation.graders.choice import chosen_letter
 from hf_copt.evaluation.graders.mathematics import same_result
 from hf_copt.evaluation.graders.results import has_words

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hf_copt.backends.protocol import Backend
 from hf_copt.core.formats.families import PLAIN
 from hf_copt.core.formats.turns import encode_self_check
 from hf_copt.evaluation.graders.grader import Pair
-from hf_copt.prompting import Backend
 
 # A small model compares reliably only if the expected answer comes last, under a name of its own.
 PROMPT = """Question: {question}

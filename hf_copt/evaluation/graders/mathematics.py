@@ -6,7 +6,7 @@ import threading
 from functools import lru_cache
 from typing import Any
 
-from hf_copt.evaluation.extras import require
+from hf_copt.common.extras import require
 from hf_copt.evaluation.graders.results import final_result
 from hf_copt.evaluation.graders.text import folded, same_text
 

@@ -17,10 +17,10 @@ from vllm import SamplingParams
 from vllm.entrypoints.generate.base.protocol import PRIORITY_MAX
 
 from hf_copt.common.functions import load_function
+from hf_copt.common.prompting import prompt_ids
 from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.formats.turns import SELF_CHECK_ANSWERS
 from hf_copt.core.trace import CoptTrace
-from hf_copt.prompting import prompt_ids
 from hf_copt.serving.job import Job
 from hf_copt.serving.sampling import sampling_settings
 from hf_copt.serving.server import metrics

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from hf_copt.common.functions import load_function
+from hf_copt.common.prompting import THINKING_SWITCHES, check_folder, prompt_ids
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.setup import make_row
 from hf_copt.core.share import ThinkShare
-from hf_copt.prompting import THINKING_SWITCHES, check_folder, prompt_ids
 from hf_copt.serving.server.log import check_log
 from hf_copt.serving.server.options import with_both_switches
 from hf_copt.serving.server.plugin import SETTINGS, Endpoint

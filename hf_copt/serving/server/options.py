@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from hf_copt.common.prompting import THINKING_SWITCHES
 from hf_copt.core.config import CoptConfig, gate_name, is_on
 from hf_copt.core.events import VerdictEvent
 from hf_copt.core.formats.turns import encode_early_exit
@@ -14,7 +15,6 @@ from hf_copt.core.rows.early_exit import exit_threshold
 from hf_copt.core.share import ThinkShare
 from hf_copt.core.trace import CoptTrace
 from hf_copt.core.validation import one_of, suggestion
-from hf_copt.prompting import THINKING_SWITCHES
 from hf_copt.serving.service import Service
 
 PREFIX = "copt"

@@ -20,10 +20,10 @@ from transformers import DynamicCache, GenerationConfig, Qwen3_5Config, Qwen3_5F
 
 import hf_copt
 from hf_copt import Int8Cache, PromptCache
-from hf_copt.backend import TransformersBackend
+from hf_copt.backends.on_transformers import TransformersBackend
+from hf_copt.backends.on_vllm import check_generation
 from hf_copt.engine.compat import cache_keyword
 from hf_copt.engine.prefill import prefiller, prefix_tree
-from hf_copt.serving.backend import check_generation
 
 FIRST = text(40, 0)
 SECOND = FIRST + text(9, 1)

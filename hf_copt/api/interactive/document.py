@@ -1,0 +1,91 @@
+"""`ask` about a document: its prompt, a progress bar, and the passages that were kept."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TextIO, TypedDict
+
+from tqdm import tqdm
+
+from hf_copt.backends.on_transformers import TransformersBackend
+from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
+from hf_copt.common.terminal import printable
+from hf_copt.core.events import Event, WindowEvent
+from hf_copt.core.trace import CoptTrace
+from hf_copt.core.window_config import DEFAULT_KEEP_WINDOWS, WINDOW_OPTION_NAMES, resolve_window_config
+from hf_copt.engine.call.support import position_limit
+
+# It says nothing of the question, or every window would predict the question well.
+INSTRUCTION = "Read the text and answer the question after it."
+DEFAULT_WINDOW_SIZE = 512
+DEFAULT_OVERLAP = 32
+
+
+class Passage(TypedDict):
+    window: int  # counted from 1
+    loss: float
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DocumentTrace(CoptTrace):
+    """A trace with the `passages` of the document that the model answered from, in their order."""
+
+    passages: list[Passage]
+
+
+def with_document(document: str, question: str) -> str:
+    return f"{INSTRUCTION}\n\n{document.strip()}\n\n{question}"
+
+
+def check_document(document: object, options: Mapping[str, Any]) -> None:
+    """Raise for what can be seen to be wrong before a model is loaded."""
+    given = {name: options[name] for name in WINDOW_OPTION_NAMES if name in options}
+    if document is None and given:
+        raise ValueError(f"`{next(iter(given))}` applies to a document. Give one with --document.")
+    if document is not None and not (isinstance(document, str) and document.strip()):
+        raise ValueError("The document has no text. Give a text file with --document, or its text in Python.")
+    resolve_window_config(options.get("parallel_comp_config"), given)
+
+
+def document_options(backend: TransformersBackend, document: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """What `generate` needs beside `options`: the document, and defaults that suit a person who is waiting."""
+    stored = getattr(backend.model.generation_config, "parallel_comp_config", None)
+    flat = {name: options.get(name) for name in WINDOW_OPTION_NAMES}
+    config = resolve_window_config(stored, options.get("parallel_comp_config"), flat)
+    extra: dict[str, Any] = {"document": document}
+    if "max_new_tokens" not in options and "max_length" not in options:
+        extra["max_new_tokens"] = min(DEFAULT_MAX_NEW_TOKENS, position_limit(backend.model) // 4)
+    if config.window_size is None:
+        # A document that the kept windows would hold anyway is better read whole.
+        length = len(backend.tokenizer.encode(document, verbose=False)) + 2
+        whole = length <= DEFAULT_WINDOW_SIZE * (config.keep_windows or DEFAULT_KEEP_WINDOWS)
+        extra["window_size"] = length if whole else DEFAULT_WINDOW_SIZE
+    if config.window_overlap is None:
+        extra["window_overlap"] = min(DEFAULT_OVERLAP, (config.window_size or DEFAULT_WINDOW_SIZE) // 4)
+    return extra
+
+
+class Reading:
+    """An `on_event=` callback. It shows progress on a terminal, and writes the kept passages to `stream`."""
+
+    def __init__(self, backend: TransformersBackend, prompt: list[int], stream: TextIO | None) -> None:
+        self._tokenizer, self._prompt, self._stream = backend.tokenizer, prompt, stream
+        self._bar: tqdm[Any] | None = None
+        self.passages: list[Passage] = []
+
+    def __call__(self, event: Event) -> None:
+        if not isinstance(event, WindowEvent):
+            return
+        if self._bar is None:
+            self._bar = tqdm(desc="Reading", total=event.total, unit="window", disable=None)
+        self._bar.update(event.done - self._bar.n)
+        if not event.windows:
+            return
+        self._bar.close()
+        for number, window in enumerate(event.windows, 1):
+            if window.kept:
+                text = str(self._tokenizer.decode(self._prompt[slice(*window.span)])).strip()
+                self.passages.append(Passage(window=number, loss=window.loss, text=text))
+                if self._stream is not None:
+                    heading = f"Passage {number} of {event.total} (loss {window.loss:.3f})"
+                    print(heading, printable(text), sep="\n", end="\n\n", file=self._stream, flush=True)

@@ -1,0 +1,1 @@
+"""Choose CopT's options from a run's figures."""

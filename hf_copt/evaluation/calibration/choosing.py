@@ -1,0 +1,223 @@
+"""From a run's replies to the contents of a calibration file."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hf_copt.common.prompting import STOCK_SAMPLING
+from hf_copt.core.calibrated import sampling_of
+from hf_copt.core.config import SELF_CHECK_OPTIONS
+from hf_copt.core.gates import GATES
+from hf_copt.core.presets import CALIBRATION_VERSION
+from hf_copt.evaluation.calibration.risk import cheapest_policy, costs, lost, share_threshold, shared_confidence
+from hf_copt.evaluation.measures.notes import notes
+from hf_copt.evaluation.measures.outcomes import WAITS, Drafts, Table
+from hf_copt.evaluation.measures.statistics import Estimate, allowed_events, proportion, saving, upper_bound
+from hf_copt.evaluation.measures.summary import measure
+from hf_copt.evaluation.reports.wording import change
+from hf_copt.evaluation.runs.policy import Policy
+
+DEFAULT_MAX_RISK = 0.02
+DEFAULT_CONFIDENCE = 0.95
+COSTS = ("tokens", "seconds")
+# With too few prompts to test every gate, those that come first here are tested, after the one in force.
+GATE_PRIORITY = ("mixed", "logprob", "self_check", "entropy", "kappa")
+SHARE_TOLERANCE = 0.05
+DRAFT_OPTIONS = ("hedge", "judge_after", "draft_max_new_tokens")
+
+
+class NoThreshold(ValueError):
+    """No `tau_a` keeps within the risk, for this `cause`."""
+
+    def __init__(self, max_risk: float, cause: str) -> None:
+        super().__init__(f"No tau_a keeps the risk within {max_risk:g}, so no calibration was written. {cause}")
+        self.cause = cause
+
+
+def choose_by_share(drafts: Drafts, run: Mapping[str, Any], gate: str | None, share: float) -> dict[str, Any]:
+    """The threshold at which this `share` of the prompts think, counting those that think at any."""
+    gate, count = _scored(drafts, gate or drafts.gate), run["settings"]["prompts"]
+    kept = np.isinf(drafts.given_up_at(drafts.policy.give_up))
+    judged = drafts.ranked(gate) & kept
+    certain = int((~judged & ~(drafts.accepted(gate, -math.inf) & kept)).sum())
+    tau_a = share_threshold(drafts.scores[gate][judged], round(share * count) - certain)
+    thinks, remarks = proportion(~(drafts.accepted(gate, tau_a) & kept)), notes(drafts, run)
+    if abs(thinks["value"] - share) > SHARE_TOLERANCE:
+        remarks.append(
+            f"No threshold comes nearer to {share:.0%}: too few drafts have scores, or too many have the same."
+        )
+    policy = replace(drafts.policy, gate=gate, tau_a=tau_a, tau_r=drafts.policy.tau_r if gate == drafts.gate else None)
+    return {
+        **_options(drafts, run, policy),
+        "conclusion": f"It thinks on {thinks['value']:.0%} of these {count} prompts. On others like them, "
+        f"expect {thinks['low']:.0%} to {thinks['high']:.0%}.",
+        "think_share": {"asked": share, **thinks},
+        "tau_r_compared": [],
+        "notes": remarks,
+        **_provenance(run),
+    }
+
+
+def choose_by_risk(
+    table: Table, run: Mapping[str, Any], gate: str | None, max_risk: float, confidence: float, cost: str
+) -> tuple[Policy, dict[str, Any]]:
+    """The options of least `cost` within the risk, and their file, for `run`, which is the contents of run.json."""
+    settings, count = run["settings"], run["settings"]["prompts"]
+    tested = _candidates(table, run, gate, max_risk, confidence)
+    each = shared_confidence(confidence, len(tested))
+    allowed = allowed_events(count, max_risk, each)
+    certain = {policy: int(lost(table, policy).sum()) for policy in tested}
+    if (least := min(certain.values())) > allowed:
+        raise NoThreshold(
+            max_risk,
+            f"Thinking overturns {least} drafts that CopT accepts at any threshold, and {count} prompts allow "
+            f"{allowed}. Such a draft has one token (use another --gate than kappa) or no room to think (raise "
+            f"--max-new-tokens). Or raise --max-risk to {upper_bound(least, count, each) + 5e-4:.3f}.",
+        )
+
+    def price(policy: Policy) -> float:
+        return float(costs(table, policy, cost).sum())
+
+    def entry(policy: Policy) -> dict[str, Any]:
+        return {
+            "tau_r": None,
+            **policy.chosen(),
+            "overturned": int(lost(table, policy).sum()),
+            **measure(table, policy),
+        }
+
+    # tau_r acts only after a rejection, so choosing it on the same prompts leaves the bound as it is.
+    values = settings["tau_r"][: None if settings["standard"] == "answers" else 1]
+    by_tau_r: dict[Policy, list[Policy]] = {}
+    for strictest in (policy for policy in tested if certain[policy] <= allowed):
+        tried = [replace(strictest, tau_r=value) for value in values] if strictest.gate == table.gate else [strictest]
+        tried = [cheapest_policy(table, policy, allowed, cost, settings["copt"]) for policy in tried]
+        by_tau_r[max(tried, key=lambda policy: (table.copt(policy).correct.sum(), -price(policy)))] = tried
+    ranking = sorted(by_tau_r, key=price)
+    best, losses = ranking[0], int(lost(table, ranking[0]).sum())
+    expected, baseline = measure(table, best), measure(table, table.always)
+    timed = [name for name in COSTS if baseline[name] is not None]
+    saved = {name: saving(costs(table, best, name), getattr(table.always, name)) for name in timed}
+    gates = list(dict.fromkeys(policy.gate for policy in tested))
+    remarks = notes(table, run) + _remarks(expected, max_risk, allowed, count)
+    if cost == "seconds" and len(table.scores) > 2:
+        remarks.append(
+            "Every draft's time includes the passes of all the gates that were scored, so a cheap gate looks slower "
+            "than it is. To time one alone, calibrate with --gate in a new folder."
+        )
+    return best, {
+        **_options(table, run, best),
+        "minimised": cost,
+        "pays": saved[cost]["value"] > 0,
+        "faster": saved["seconds"]["value"] > 0 if "seconds" in saved else None,
+        "conclusion": _conclusion(saved, cost, max_risk),
+        "risk": {
+            "max_risk": max_risk,
+            "confidence": confidence,
+            "prompts": count,
+            "gates_tested": gates,
+            "exits_tested": list(dict.fromkeys(policy.chosen().get("early_exit") for policy in tested)),
+            "overturned": losses,
+            "allowed": allowed,
+            "upper_bound": min(max_risk, upper_bound(losses, count, each)),
+        },
+        "expected": {
+            **expected,
+            "time_saving": saved.get("seconds"),
+            **{f"always_{name}": baseline[name] for name in (*COSTS, *WAITS)},
+        },
+        "gates_compared": [entry(own[0]) for name in gates if (own := [p for p in ranking if p.gate == name])],
+        "tau_r_compared": [entry(policy) for policy in by_tau_r[best]],
+        "notes": remarks,
+        **_provenance(run),
+    }
+
+
+def _candidates(
+    table: Table, run: Mapping[str, Any], gate: str | None, max_risk: float, confidence: float
+) -> list[Policy]:
+    """Each gate and exit threshold to test, at `tau_a=-inf`.
+
+    This depends on the settings and the number of prompts, never on a grade.
+    """
+    settings = run["settings"]
+    # Only the gate in force was run with its draft in view, so a caller who has asked for that keeps it.
+    shows = run.get("in_force", settings["copt"]).get("show_draft", "adaptive") == "adaptive"
+    if gate or (shows and (settings["tau_r"] != [None] or "show_draft" in settings["copt"])):
+        gates = [_scored(table, gate or table.gate)]
+    else:
+        gates = list(dict.fromkeys([table.gate, *(gate for gate in GATE_PRIORITY if gate in table.scores)]))
+    give_up = table.policy.give_up if "give_up" in settings["copt"] else None
+    strictest = replace(table.policy, tau_a=-math.inf, tau_r=None, give_up=give_up)
+    tested = [
+        replace(strictest, gate=gate, early_exit=early_exit)
+        for gate in (gates if strictest.draft else gates[:1])
+        for early_exit in dict.fromkeys([None, strictest.early_exit, *table.exits])
+    ]
+    while tested[1:] and allowed_events(settings["prompts"], max_risk, shared_confidence(confidence, len(tested))) < 0:
+        tested.pop()
+    return tested
+
+
+def _scored(drafts: Drafts, gate: str) -> str:
+    if gate not in drafts.scores:
+        raise ValueError(f"This run has no scores by the gate {gate!r}. Choose from: {', '.join(drafts.scores)}.")
+    return gate
+
+
+def _options(drafts: Drafts, run: Mapping[str, Any], policy: Policy) -> dict[str, Any]:
+    """The head of the file: what `preset=` reads."""
+    asks = policy.gate in GATES and "self_check" in GATES[policy.gate].needs
+    unused = {"preset", "record_gates", "calibrated_for", "tau_r", "early_exit", "give_up"}
+    unused |= {*(() if asks else SELF_CHECK_OPTIONS), *(() if policy.draft else DRAFT_OPTIONS)}
+    if "hedge" not in run["settings"]["copt"]:  # A preset hedges only in calls that have rows to spare.
+        unused.add("hedge")
+    in_force = run.get("in_force", {}).get("options", run["settings"]["copt"])
+    options = {name: value for name, value in in_force.items() if name not in unused}
+    if policy.gate != drafts.gate:
+        options["show_draft"] = "never"  # as it was measured
+    return {"format_version": CALIBRATION_VERSION, **policy.chosen(), **options} | policy.chosen()
+
+
+def _provenance(run: Mapping[str, Any]) -> dict[str, Any]:
+    settings = STOCK_SAMPLING | run.get("model_defaults", {}) | run["settings"]["generation"]
+    sampling = run.get("in_force", {}).get("sampling") or sampling_of(settings)
+    made_for = {"model": run["settings"]["model"], "sampling": sampling}
+    return {
+        "calibrated_for": made_for,
+        **{key: run.get(key, {}) for key in ("source", "settings", "versions", "hardware")},
+    }
+
+
+def _remarks(expected: Mapping[str, Any], max_risk: float, allowed: int, count: int) -> list[str]:
+    remarks = []
+    if expected["accuracy_difference"]["value"] < -max_risk:
+        remarks.append(
+            "CopT loses more than --max-risk against always thinking. The bound covers accepted drafts only, and "
+            "thinking after a rejected draft did worse here than plain thinking. Try --show-draft never."
+        )
+    if allowed < max_risk * count / 2:
+        remarks.append(
+            f"With {count} prompts the bound lets thinking overturn only {allowed}, under half of --max-risk. "
+            "More prompts may allow a higher tau_a."
+        )
+    return remarks
+
+
+def _conclusion(saved: Mapping[str, Estimate], cost: str, max_risk: float) -> str:
+    """Whether CopT pays in the `cost` that was minimised, and what that does to the other."""
+    other = next((name for name in saved if name != cost), None)
+    main = change(saved[cost]["value"], cost)
+    takes = f"at a risk of {100 * max_risk:g}% it takes {main} than always thinking"
+    if saved[cost]["value"] <= 0:
+        return f"CopT does not pay here: {takes}. Think always, or accept a higher --max-risk."
+    worse = other is not None and saved[other]["value"] <= 0
+    both = f"{takes}, {'but' if worse else 'and'} {change(saved[other]['value'], other)}" if other else takes
+    if saved[cost]["low"] <= 0:
+        return f"CopT may not pay here: {both}. The saving is within sampling error, so add prompts."
+    if worse:
+        return f"CopT saves only {'time' if cost == 'seconds' else cost} here: {both}."
+    return f"CopT pays here: {both}."

@@ -1,0 +1,214 @@
+"""Turn one row of data into a problem: chat messages, and perhaps tools, an answer and choices."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from hf_copt.core.validation import one_of, whole_number
+from hf_copt.evaluation.data.answers import logged_reply, read_answer, reply_text
+from hf_copt.evaluation.data.cells import (
+    as_json,
+    decoded,
+    field_key,
+    fill,
+    find_column,
+    parse_json,
+    refuse_broken_chat,
+    template_columns,
+    with_fields,
+    with_path,
+)
+from hf_copt.evaluation.data.chats import Message, is_chat, names_functions, read_messages, read_tools
+from hf_copt.evaluation.data.choices import CHOICE_NUMBERS, read_choices
+from hf_copt.evaluation.data.records import Record
+
+CHAT_KEYS = ("messages", "conversation", "conversations", "chat")
+QUESTION_KEYS = ("question", "questions", "problem", "prompt", "prompts", "input", "query", "instruction", *CHAT_KEYS)
+ANSWER_KEYS = (
+    *("answer", "answers", "expectedanswer", "finalanswer", "correctanswer", "answerkey", "groundtruth"),
+    *("target", "expected", "reference", "gold"),
+)
+# These often stand beside a better column, as MATH-500's `solution` does beside `answer`.
+SPARE_QUESTION_KEYS = ("text",)
+SPARE_ANSWER_KEYS = ("solution", "label", "output")
+# These count only if they hold a logged request, or a logged reply.
+REQUEST_KEYS = ("request", "requestbody", "body", "params", "inputs")
+REPLY_KEYS = ("response", "responsebody", "result", "outputs", "completion", "choices", "body")
+CHOICE_INSTRUCTION = "Answer with the letter of the correct choice."
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`answer` is a letter when there are `choices`. `place` says where the row stands, for messages.
+
+    Attributes:
+        columns: The row's cells other than its question, answer, choices and tools.
+        unsent: The names of those that the prompt does not hold.
+        left_out: Phrases for the parts of its chat that neither the prompt nor the answer holds.
+    """
+
+    index: int
+    place: str
+    messages: list[Message]
+    answer: str | None
+    choices: list[str]
+    tools: list[dict[str, Any]]
+    columns: dict[str, Any]
+    unsent: list[str]
+    left_out: list[str]
+
+    @property
+    def question(self) -> str:
+        return str(_asking(self.messages)["content"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """How rows become problems. docs/data.md describes each option."""
+
+    question_column: str | None = None
+    template: str | None = None
+    answer_column: str | None = None
+    choices_column: str | None = None
+    choice_numbers: str | None = None
+    ignore_answers: bool = False
+    split: str | None = None
+    subset: str | None = None
+    limit: int | None = None
+    system: str | None = None
+    instruction: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.limit is not None:
+            whole_number("limit", self.limit, 1)
+        if self.choice_numbers is not None:
+            one_of("choice_numbers", self.choice_numbers, CHOICE_NUMBERS)
+        if self.ignore_answers and self.answer_column is not None:
+            raise ValueError("--answer-column and --ignore-answers contradict each other. Give one of them.")
+        if self.template is not None and self.question_column is not None:
+            raise ValueError("--template and --question-column each give the question. Give one of them.")
+        if self.template is not None and not template_columns(self.template):
+            raise ValueError(f'--template {self.template!r} names no column. Write it as "{{Body}} {{Question}}".')
+
+    @property
+    def question_columns(self) -> list[str]:
+        return [self.question_column] if self.question_column else template_columns(self.template or "")
+
+    @property
+    def other_columns(self) -> list[str]:
+        return [name for name in (self.answer_column, self.choices_column) if name]
+
+
+def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
+    given = record.value if isinstance(record.value, Mapping) else {"question": record.value}
+    row = reduce(with_path, options.question_columns + options.other_columns, dict(given))
+    left_out: list[str] = []
+    row, sent, messages = _read_chat(row, options, left_out)
+    answer = _pop_reply(messages)
+    opened = {name.rpartition(".")[0] for name in row if name not in given}
+    others = {name: value for name, value in row.items() if name not in sent and name not in opened}
+    reply_in = next((name for name in others if field_key(name) in REPLY_KEYS and logged_reply(row[name], [])), None)
+    choices = read_choices({name: others[name] for name in others if name != reply_in}, options.choices_column)
+    # A column `function` may as well hold a formula or a job title.
+    functions = [n for n in _beside(others, sent[0], "functions", "function") if names_functions(decoded(row[n]))]
+    tools_in = [*_beside(others, sent[0], "tools"), *functions]
+    tools = [tool for name in tools_in for tool in read_tools(row[name], name)]
+    answer_in = None
+    if options.ignore_answers:
+        answer = None
+    else:
+        answer_in = find_column(others, "--answer-column", options.answer_column, ANSWER_KEYS, SPARE_ANSWER_KEYS)
+        answer_in = answer_in or reply_in
+    if answer_in is not None:
+        names = [str(tool["function"].get("name")) for tool in tools if isinstance(tool["function"], dict)]
+        logged, answer = answer, read_answer(row[answer_in], names, record.separator, left_out)
+        if logged not in (None, answer):
+            left_out.append(f"the assistant's last message, since {answer_in!r} gives the answer")
+    asking = _asking(messages)
+    if choices.texts:
+        answer = answer and choices.letter(answer, options.choice_numbers)
+        asking["content"] += choices.listed(asking["content"])
+    if instruction := options.instruction or (CHOICE_INSTRUCTION if choices.texts else None):
+        asking["content"] += f"\n\n{instruction}"
+    if options.system is not None:
+        if messages[0]["role"] == "system":
+            raise ValueError("the chat has a system message already. Leave out --system.")
+        messages.insert(0, {"role": "system", "content": options.system})
+    used = {answer_in, *tools_in, *choices.columns, *opened, *(() if options.template else sent)}
+    columns = {str(name): as_json(value) for name, value in row.items() if name not in used}
+    unsent = [name for name in columns if name not in sent]
+    return Problem(index, record.place, messages, answer, choices.texts, tools, columns, unsent, left_out)
+
+
+def _read_chat(
+    row: dict[str, Any], options: DataOptions, left_out: list[str]
+) -> tuple[dict[str, Any], list[str], list[Message]]:
+    """The row with the fields of any request in it as columns, the columns that hold its messages, and those."""
+    if options.template is not None:
+        question, sent = fill(options.template, row)
+        return row, sent, read_messages(question, left_out)
+    row, asked_in, chat = _find_chat(row, options.question_column)
+    messages = read_messages(chat, left_out)
+    # Beside a bare question, these names could mean anything.
+    keys = ["system", "systemprompt"] if is_chat(chat) else []
+    if field_key(asked_in) == "input" and (is_chat(chat) or _beside(row, asked_in, "model")):
+        keys.append("instructions")
+    if options.system is None and messages and messages[0]["role"] != "system":
+        for name in _beside(row, asked_in, *keys):
+            system = decoded(row[name]) if is_chat(decoded(row[name])) else row[name]
+            if is_chat(system) or (isinstance(system, str) and system.strip()):
+                return row, [asked_in, name], read_messages(system, left_out, "system") + messages
+    return row, [asked_in], messages
+
+
+def _find_chat(row: dict[str, Any], named: str | None) -> tuple[dict[str, Any], str, Any]:
+    """Go down through requests to the question or the chat. Gives the wider row, the column, and what it holds."""
+    column = find_column(row, "--question-column", named, QUESTION_KEYS, SPARE_QUESTION_KEYS, REQUEST_KEYS)
+    column = column or next((name for name in row if field_key(name) in CHAT_KEYS), None)
+    while column is not None:
+        cell, is_request = row[column], field_key(column) in REQUEST_KEYS
+        value = decoded(cell)
+        if is_chat(value):
+            return row, column, value
+        if isinstance(value, Mapping):
+            inner = find_column(value, "--question-column", None, QUESTION_KEYS, REQUEST_KEYS)
+            # Other JSON text may be the question as it stands.
+            if inner and (value is cell or is_request or "model" in value or is_chat(value[inner])):
+                row, column = with_fields(row, column), f"{column}.{inner}"
+                continue
+        if isinstance(cell, str):
+            refuse_broken_chat(cell)
+            cell = parse_json(cell, f"column {column!r}") if field_key(column) in CHAT_KEYS else cell
+        if is_request and named is None and not isinstance(value, Mapping | list):
+            raise ValueError(
+                f"no column holds the question, as {column!r} holds no request in JSON. Correct that cell, or name a "
+                f"column with --question-column: {list(row)}."
+            )
+        if isinstance(cell, Mapping) or (is_request and named is None):
+            row = with_fields(row, column)
+            break
+        return row, column, cell
+    raise ValueError(f"no column holds the question. Name one with --question-column: {list(row)}.")
+
+
+def _beside(row: Mapping[str, Any], column: str, *keys: str) -> list[str]:
+    """The columns with one of `keys` that are in the same request as `column`, or in what holds that."""
+    return [name for name in row if field_key(name) in keys and column.startswith(str(name).rpartition(".")[0])]
+
+
+def _pop_reply(messages: list[Message]) -> str | None:
+    """Take the assistant's message off the end of a chat, and give its answer."""
+    last = messages[-1] if messages else {}
+    is_reply = last.get("role") == "assistant"
+    if not (last.get("content") or last.get("tool_calls") or last.get("role") == "tool"):
+        raise ValueError(f"the {'logged reply' if is_reply else 'question'} is empty. Fill it in, or remove the row.")
+    answer = reply_text(messages.pop()) if is_reply else None
+    if not messages or messages[-1]["role"] == "assistant":
+        raise ValueError("the chat has no question to answer. End it with a user's message.")
+    return answer
+
+
+def _asking(messages: list[Message]) -> Message:
+    """The last message that is not a tool's result or a call for one."""
+    return next((each for each in reversed(messages) if each["role"] not in ("tool", "assistant")), messages[-1])

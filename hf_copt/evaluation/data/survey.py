@@ -1,0 +1,114 @@
+"""What can be told from all the rows together: the grader that suits them, and what the run does not use."""
+
+import re
+from collections import Counter
+
+from hf_copt.evaluation.data.cells import blank, field_key
+from hf_copt.evaluation.data.chats import ROLES
+from hf_copt.evaluation.data.problem import ANSWER_KEYS, SPARE_ANSWER_KEYS, DataOptions, Problem
+from hf_copt.evaluation.graders.text import ANSWER_CUE, is_sentence
+from hf_copt.evaluation.graders.tool_calls import calls_tool
+
+CONTEXT_KEYS = (
+    *("body", "context", "contexts", "passage", "story", "paragraph", "article", "document", "documents", "text"),
+    *("background", "premise", "hypothesis", "table", "code", "schema", "system", "systemprompt", "history"),
+    *("instructions", "previousresponseid", "conversation", "images"),
+)
+# Prose that is about the answer, and is rightly kept from the model.
+WORKING_KEYS = (*ANSWER_KEYS, *SPARE_ANSWER_KEYS, "explanation", "rationale", "reasoning", "response", "completion")
+# The fields of a request that change its reply.
+SETTING_KEYS = re.compile(
+    "temperature|top[pk]|minp|seed|stop(sequences)?|max(completion|output|new)?tokens|.+penalty|logitbias|responseformat"
+    "|toolchoice|functioncall|paralleltoolcalls|reasoningeffort|verbosity|outputconfig|chattemplatekwargs|extrabody"
+    "|(model|invocation|sampling)param(eter)?s|generationconfig"
+)
+OBJECT_SETTING_KEYS = ("text", "reasoning", "thinking")
+MAX_NAMED = 8
+
+
+class Survey:
+    """Counts over the problems that it is shown."""
+
+    def __init__(self) -> None:
+        self._rows = 0
+        self._kinds: Counter[str] = Counter()
+        self._unsent: Counter[str] = Counter()
+        self._settings: Counter[str] = Counter()
+        self._left_out: dict[str, str] = {}  # with the first place of each
+        self._odd_role: tuple[str, str] | None = None
+
+    def add(self, problem: Problem) -> None:
+        self._rows += 1
+        odd = ((message["role"], problem.place) for message in problem.messages if message["role"] not in ROLES)
+        self._odd_role = self._odd_role or next(odd, None)
+        if not calls_tool(problem.answer or ""):
+            self._kinds[_kind(problem)] += 1
+        for name in problem.unsent:
+            key, value = field_key(name), problem.columns[name]
+            if SETTING_KEYS.fullmatch(key) or (key in OBJECT_SETTING_KEYS and isinstance(value, dict)):
+                self._settings[name] += not blank(value)
+            elif _may_be_context(key, value):
+                self._unsent[name] += 1
+        for part in problem.left_out:
+            if len(self._left_out) < MAX_NAMED:
+                self._left_out.setdefault(part, problem.place)
+
+    @property
+    def kind(self) -> str:
+        """The grader that suits most rows: `choice`, `math` or `exact`."""
+        total = self._kinds.total()
+        if 2 * self._kinds["choice"] > total:
+            return "choice"
+        return "math" if 2 * self._kinds["math"] >= max(total, 1) else "exact"
+
+    def reading_cautions(self, options: DataOptions) -> list[str]:
+        """A sentence for each kind of thing that the rows hold and the run does not use."""
+        found = []
+        unsent = [name for name, n in self._unsent.items() if field_key(name) in CONTEXT_KEYS or 2 * n >= self._rows]
+        if names := ", ".join(map(repr, unsent[:MAX_NAMED])):
+            joined = f"{{{unsent[0]}}} {{{options.question_column or 'question'}}}"
+            remedy = f'. If that is part of the problem, join the columns, as in --template "{joined}"'
+            found.append(f"The model does not see {names}{', which --template omits' if options.template else remedy}.")
+        if settings := ", ".join(map(repr, +self._settings)):
+            found.append(
+                f"The rows' own {settings} are not applied. Every row gets the run's settings, such as --temperature."
+            )
+        if parts := "; ".join(f"{part} ({place})" for part, place in self._left_out.items()):
+            found.append(f"The run leaves out {parts}.")
+        if self._odd_role:
+            role, place = self._odd_role
+            found.append(f"{place}: a chat template may drop a message whose role is {role!r}. Use {', '.join(ROLES)}.")
+        return found
+
+    def grading_cautions(self, has_answers: bool) -> list[str]:
+        """Why the grader `kind` may not suit the rows after all."""
+        if 4 * self._kinds["prose"] > self._kinds.total():
+            return [
+                f"The replies look like free text, but the grader `{self.kind}` was chosen, which cannot tell that two "
+                "wordings agree. Pass --grader judge, or a function of your own."
+            ]
+        if self.kind == "math" and not has_answers:
+            return [
+                "The questions hold numbers, so replies agree if their final numbers or formulas do. For anything but "
+                "mathematics, pass --grader judge."
+            ]
+        return []
+
+
+def _kind(problem: Problem) -> str:
+    answer = problem.answer
+    if problem.choices or re.fullmatch(r"[A-Ja-j][.)]?|\([A-Za-z]\)", answer or ""):
+        return "choice"
+    if answer is None:  # One number in a question is as likely to be that of an order.
+        return "math" if re.search(r"\\[a-z]{2}|\d[^\d]+\d", problem.question) else "prose"
+    worked = "####" in answer or "\\" in answer or ANSWER_CUE.search(answer)
+    if is_sentence(re.sub(r"\S*[^\w\s.,']\S*|\b\w\b", "", answer)) and not worked:
+        return "prose"
+    return "math" if re.search(r"[\d\\]", answer) else "exact"
+
+
+def _may_be_context(key: str, value: object) -> bool:
+    texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
+    if key in CONTEXT_KEYS:
+        return bool(value)
+    return key not in WORKING_KEYS and any(map(is_sentence, texts))

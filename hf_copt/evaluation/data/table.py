@@ -1,0 +1,79 @@
+"""All the problems in a user's data."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from hf_copt.evaluation.data.cells import blank, column_key
+from hf_copt.evaluation.data.choices import CHOICES_KEYS
+from hf_copt.evaluation.data.problem import (
+    ANSWER_KEYS,
+    QUESTION_KEYS,
+    REQUEST_KEYS,
+    SPARE_ANSWER_KEYS,
+    SPARE_QUESTION_KEYS,
+    DataOptions,
+    Problem,
+    read_problem,
+)
+from hf_copt.evaluation.data.records import Data, open_records
+from hf_copt.evaluation.data.survey import Survey
+
+
+class Problems:
+    """The problems in `data`. Every row is checked at once, and read again on iteration: none is kept in memory.
+
+    Attributes:
+        source: The data's name.
+        count, has_answers: How many problems there are, and whether all (or none) have an answer.
+        digest: A hash of their content, the same however the file was saved.
+        columns_digest: A hash of their other columns.
+        kind: The grader that suits them: `choice`, `math` or `exact`.
+        reading_cautions, grading_cautions: As in `Survey`.
+    """
+
+    def __init__(self, data: Data, options: DataOptions) -> None:
+        self._options = options
+        self.source = Path(data).name if isinstance(data, str | os.PathLike) else "rows from Python"
+        questions = _header_keys(options.question_columns) or (*QUESTION_KEYS, *SPARE_QUESTION_KEYS, *REQUEST_KEYS)
+        others = (*_header_keys(options.other_columns), *ANSWER_KEYS, *SPARE_ANSWER_KEYS, *CHOICES_KEYS)
+        self._records = open_records(data, questions, others, options.split, options.subset)
+        digest, columns, survey = hashlib.sha256(), hashlib.sha256(), Survey()
+        places: dict[bool, str] = {}
+        self.count = 0
+        for problem in self:
+            places.setdefault(problem.answer is not None, problem.place)
+            if len(places) == 2:
+                raise ValueError(
+                    f"{places[False]}: the answer is missing, though other rows have one. Fill it in, remove the "
+                    "row, or pass --ignore-answers."
+                )
+            digest.update(json.dumps([problem.messages, problem.answer, problem.choices, *problem.tools]).encode())
+            columns.update(json.dumps(problem.columns).encode())
+            self.count += 1
+            survey.add(problem)
+        if not self.count:
+            raise ValueError("The data has no rows. Give a file with at least one question.")
+        self.digest, self.columns_digest = digest.hexdigest(), columns.hexdigest()[:16]
+        self.has_answers = True in places
+        self.kind, self.reading_cautions = survey.kind, survey.reading_cautions(options)
+        self.grading_cautions = survey.grading_cautions(self.has_answers)
+
+    def __iter__(self) -> Iterator[Problem]:
+        records = (record for record in self._records() if not blank(record.value))
+        for index, record in enumerate(islice(records, self._options.limit)):
+            try:
+                yield read_problem(index, record, self._options)
+            except ValueError as error:
+                raise ValueError(f"{record.place}: {error}") from error
+            except RecursionError as error:
+                raise ValueError(f"{record.place}: the JSON is nested too deeply. Flatten the row.") from error
+
+
+def _header_keys(paths: list[str]) -> list[str]:
+    """The keys of the columns that may hold what `paths` name: `a.b` is in a column `a.b`, or in a column `a`."""
+    return [column_key(path[: end.start()]) for path in paths for end in re.finditer(r"(?<=\w)[.\[]|$", path)]

@@ -1,1 +1,0 @@
-"""Turn stored replies into figures, tables and plots."""

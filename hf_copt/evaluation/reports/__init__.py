@@ -1,0 +1,1 @@
+"""Put a run's figures into words, tables and plots."""

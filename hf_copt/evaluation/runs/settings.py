@@ -1,0 +1,90 @@
+"""Everything that decides a run's results. Two runs may share a folder only if they generate alike."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hf_copt.core.validation import one_of, threshold, whole_number
+from hf_copt.evaluation.runs.policy import Threshold
+
+METHODS = ("never", "always", "budget", "copt", "agreement", "logprob")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All values are strict JSON types.
+
+    Attributes:
+        model, weights: The model's Hub name or its folder's name, and for a folder a hash of samples of its weights.
+        data, prompts: A hash of the problems, and their number.
+        standard: What a reply is graded against: the data's `answers`, or the answer of always `thinking`.
+        tau_r: Each value with which a rejected draft is thought about. `None` is the model's own or the default.
+        copt, generation: CopT's options other than the thresholds, and the other arguments of `generate`.
+        gates: The gates that score each draft beside the one in force. `None` is all that the model can use.
+        gate_function: If the gate in force is a function, a name that changes with its code.
+        drafts_only: Whether nothing thinks. Without answers, nothing is graded either, and `standard` is `none`.
+    """
+
+    model: str
+    weights: str | None
+    dtype: str
+    template_args: dict[str, Any]
+    data: str
+    prompts: int
+    standard: str
+    grader: str
+    answer_regex: str | None
+    methods: list[str]
+    tau_r: list[Threshold | None]
+    thinking_budgets: list[int]
+    copt: dict[str, Any]
+    generation: dict[str, Any]
+    seed: int
+    gates: list[str] | None = None
+    gate_function: str | None = None
+    drafts_only: bool = False
+    backend: str = "transformers"
+
+    def __post_init__(self) -> None:
+        whole_number("seed", self.seed, 0)
+        for name, value in (self.generation | self.template_args).items():
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"`{name}` cannot be stored with the run ({error}). Give a JSON value.") from error
+        if self.generation.get("num_return_sequences", 1) != 1:
+            raise ValueError("A run has one reply a prompt. Leave out `num_return_sequences`, and vary `seed`.")
+
+    def differences(self, stored: "Settings") -> list[str]:
+        """One phrase for each setting with which `stored` would generate other replies."""
+        theirs, ours = (json.loads(json.dumps(vars(settings))) for settings in (stored, self))
+        for settings in (theirs, ours):
+            settings["copt"].setdefault("gate", "kappa")  # a preset names it, but did not in format 1
+        if ours["gate_function"] and ours["gate_function"].partition("+")[0] == theirs["gate_function"]:
+            theirs["gate_function"] = ours["gate_function"]  # Format 2 had no hash of the function's objects.
+        hashed = {"data": "the prompts or answers differ", "weights": "the model's weights differ"}
+        return [
+            hashed.get(name, f"{name} was {theirs[name]!r} and is now {ours[name]!r}")
+            for name in asdict(self)
+            if theirs[name] != ours[name] and name not in ("grader", "answer_regex")
+        ]
+
+
+def as_list(value: Any) -> list[Any]:
+    """`None` as no values, and one value as a list of one. Repeats are dropped."""
+    if value is None:
+        return []
+    return list(dict.fromkeys(value)) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def thresholds(name: str, values: Any) -> list[float]:
+    return [threshold(name, value) for value in as_list(values)]
+
+
+def chosen_methods(methods: Iterable[str]) -> list[str]:
+    """The methods in their usual order, with the two that every comparison needs."""
+    chosen = as_list(methods)
+    for method in chosen:
+        one_of("methods", method, METHODS)
+    return [method for method in METHODS if method in (*chosen, "always", "copt")]
