@@ -9,6 +9,8 @@ from hf_copt.core.validation import one_of, whole_number
 from hf_copt.evaluation.data.answers import logged_reply, read_answer, reply_text
 from hf_copt.evaluation.data.cells import (
     as_json,
+    blank,
+    column_key,
     decoded,
     field_key,
     fill,
@@ -35,6 +37,7 @@ SPARE_ANSWER_KEYS = ("solution", "label", "output")
 # These count only if they hold a logged request, or a logged reply.
 REQUEST_KEYS = ("request", "requestbody", "body", "params", "inputs")
 REPLY_KEYS = ("response", "responsebody", "result", "outputs", "completion", "choices", "body")
+ID_KEYS = ("customid", "id")
 CHOICE_INSTRUCTION = "Answer with the letter of the correct choice."
 
 
@@ -43,12 +46,14 @@ class Problem:
     """`answer` is a letter when there are `choices`. `place` says where the row stands, for messages.
 
     Attributes:
+        id: The row's `custom_id` or `id` as the data gives it, or else its number, counted from 1.
         columns: The row's cells other than its question, answer, choices and tools.
         unsent: The names of those that the prompt does not hold.
         left_out: Phrases for the parts of its chat that neither the prompt nor the answer holds.
     """
 
     index: int
+    id: str | int | float
     place: str
     messages: list[Message]
     answer: str | None
@@ -138,7 +143,13 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
     used = {answer_in, *tools_in, *choices.columns, *opened, *(() if options.template else sent)}
     columns = {str(name): as_json(value) for name, value in row.items() if name not in used}
     unsent = [name for name in columns if name not in sent]
-    return Problem(index, record.place, messages, answer, choices.texts, tools, columns, unsent, left_out)
+    identity = _identity(given, index + 1)
+    return Problem(index, identity, record.place, messages, answer, choices.texts, tools, columns, unsent, left_out)
+
+
+def _identity(row: Mapping[str, Any], number: int) -> str | int | float:
+    given = (as_json(cell) for key in ID_KEYS for name, cell in row.items() if column_key(name) == key)
+    return next((cell for cell in given if isinstance(cell, str | int | float) and not blank(cell)), number)
 
 
 def _read_chat(

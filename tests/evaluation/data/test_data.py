@@ -230,3 +230,9 @@ def test_the_rows_are_not_kept_in_memory(tmp_path):
     tracemalloc.stop()
     assert problems.count == 500
     assert peak < path.stat().st_size / 4
+
+
+def test_a_problem_has_its_rows_id_or_else_its_number(tmp_path):
+    rows = [{"ID": 70}, {"id": "007"}, {"id": "batch_1", "Custom_ID": "a"}, {"id": None}, {"id": 0}, {}]
+    content = "\n".join(json.dumps(row | {"question": "q"}) for row in rows)
+    assert [problem.id for problem in read(tmp_path, "a.jsonl", content)] == [70, "007", "a", 4, 0, 6]
