@@ -9,6 +9,7 @@ import jinja2
 from transformers import PreTrainedModel
 
 from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
+from hf_copt.common.tokenising import tokenise
 from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.validation import whole_number
@@ -76,8 +77,17 @@ def default_budget(positions: int | None, prompt_length: int) -> int:
     return room if 0 < room < DEFAULT_MAX_NEW_TOKENS else DEFAULT_MAX_NEW_TOKENS
 
 
-def prompt_ids(vocabulary: Vocabulary, chat: Chat, template_args: Mapping[str, Any], tools: Tools = ()) -> list[int]:
-    """The tokens that ask for the next turn of `chat`, with thinking switched on."""
+def prompt_ids(
+    vocabulary: Vocabulary,
+    chat: Chat,
+    template_args: Mapping[str, Any],
+    tools: Tools = (),
+    positions: int | None = None,
+) -> list[int]:
+    """The tokens that ask for the next turn of `chat`, with thinking switched on.
+
+    Given the model's `positions`, it refuses a huge chat at once. Leave them out if the chat holds a document.
+    """
     template = vocabulary.template
     if tools and "tools" not in template and (template or not vocabulary.has_chat_format):
         raise ValueError("This model's chat template has no place for tools. Use another model, or remove them.")
@@ -87,16 +97,16 @@ def prompt_ids(vocabulary: Vocabulary, chat: Chat, template_args: Mapping[str, A
                 "This model has no chat template, so it takes one question, with no system message or earlier "
                 "turns. Use its instruct version for those."
             )
-        return list(vocabulary.tokenizer.encode(chat[0]["content"] + "\n"))
+        return tokenise(vocabulary.tokenizer, chat[0]["content"] + "\n", positions, add_special_tokens=True)
     # mistral-common has its chat format in code, and takes no arguments for it.
     arguments: dict[str, Any] = {"enable_thinking": True, **template_args} if template else {}
     if tools:
         arguments["tools"] = list(tools)
     messages = [_as_template_takes(message, template) for message in chat]
     try:
-        ids: Any = vocabulary.tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=False, **arguments
+        prompt: Any = vocabulary.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=not template, return_dict=False, **arguments
         )
     except (jinja2.TemplateError, TypeError) as error:
         raise ValueError(f"This model's chat template refuses the chat ({error}). Change its messages.") from error
-    return list(ids)
+    return tokenise(vocabulary.tokenizer, prompt, positions) if template else list(prompt)
