@@ -1,10 +1,11 @@
-"""Quicker ways to run a model's linear layers and norms on the few tokens of a step or a replay.
+"""Quicker ways to run a model's linear layers on the few tokens of a step or a replay.
 
 They read the model's own weights, copy none for good, and differ from its own results only by rounding.
 They are no part of CopT, and `HF_COPT_CPU_KERNELS=0` turns them off.
 """
 
 import ctypes
+import logging
 import os
 import platform
 from collections.abc import Callable
@@ -14,8 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from torch.nn.functional import linear
 
 from hf_copt.engine.model.hooks import has_hooks
 
@@ -63,12 +63,18 @@ def is_emulated(dtype: torch.dtype) -> bool:
 
 @cache
 def _streaming_library() -> Any:
-    """streamed_linear.c, if pip could compile it. A recipe has none."""
-    if (path := next(Path(__file__).parent.glob("streamed_linear*.so"), None)) is None:
-        return None
-    library = ctypes.CDLL(str(path))
-    library.linear.argtypes, library.linear.restype = [ctypes.c_int64] * 5 + [ctypes.c_void_p] * 4, None
-    return library
+    """streamed_linear.c, if pip could compile it and this system can load it. A recipe has none."""
+    for path in sorted(Path(__file__).parent.glob("streamed_linear*.so")):
+        try:
+            library = ctypes.CDLL(str(path))
+            library.methods.restype = ctypes.c_int
+            library.linear.argtypes, library.linear.restype = [ctypes.c_int64] * 5 + [ctypes.c_void_p] * 4, None
+        except (OSError, AttributeError) as error:
+            # It may be another system's build, or lack its OpenMP library. torch's own products give the same results.
+            logging.getLogger(__name__).info("The optional CPU kernel is not used: %s", error)
+        else:
+            return library
+    return None
 
 
 @cache
@@ -168,53 +174,22 @@ def _in_torch(weight: Tensor, bias: Tensor | None) -> Forward | None:
     return in_bfloat16 if weight.dtype == torch.bfloat16 else None
 
 
-def _rms_norm(module: Any) -> Forward | None:
-    weight, epsilon = module.weight, module.variance_epsilon
-    if type(weight) is not nn.Parameter or weight.is_meta:
-        return None
-    floor = torch.tensor(epsilon, dtype=torch.float32, device="cpu")
+class _FastLinear(nn.Linear):
+    shortcut: Forward
 
-    def norm(hidden: Tensor) -> Tensor:
-        if not (hidden.is_cpu and hidden.dtype == torch.float32):
-            return weight * rms_norm(hidden, hidden.shape[-1:], eps=epsilon)
-        # A CPU has no fused kernel, and this takes fewer operations than torch's own.
-        length: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-        return weight * (hidden * torch.addcmul(floor, length, length, value=1 / hidden.shape[-1]).rsqrt_())
-
-    return norm
-
-
-def _same_code(first: Any, second: Any) -> bool:
-    parts = ("co_code", "co_names", "co_consts")
-    return hasattr(first, "__code__") and all(getattr(first.__code__, p) == getattr(second.__code__, p) for p in parts)
-
-
-@cache
-def _shortcut_maker(kind: Any) -> Callable[[Any], Forward | None] | None:
-    if kind is nn.Linear:
-        return _linear
-    # Many families have their own copy of Llama's norm. Others have a class of the same name that differs.
-    return _rms_norm if _same_code(kind.forward, LlamaRMSNorm.forward) else None
-
-
-@cache
-def _direct_class(kind: Any) -> type[nn.Module]:
-    def call(self: Any, hidden: Tensor) -> Any:
+    def __call__(self, hidden: Tensor) -> Tensor:
         return self.shortcut(hidden)
-
-    return type(kind.__name__, (kind,), {"__call__": call})
 
 
 def with_fast_forward(module: nn.Module) -> nn.Module:
-    """A Linear or RMSNorm with the same weights and a faster kernel, or else `module` itself.
+    """A Linear with the same weights and a faster kernel, or else `module` itself.
 
     It skips the dispatch to hooks, so it must not be used while there are global ones.
     """
-    kind: Any = type(module)
-    make = _shortcut_maker(kind)
-    hooked = has_hooks(module) or "forward" in vars(module)
-    if make is None or hooked or (shortcut := make(module)) is None:
+    if type(module) is not nn.Linear or has_hooks(module) or "forward" in vars(module):
         return module
-    stand_in = object.__new__(_direct_class(kind))
+    if (shortcut := _linear(module)) is None:
+        return module
+    stand_in = object.__new__(_FastLinear)
     vars(stand_in).update(vars(module), shortcut=shortcut)
     return stand_in

@@ -2,12 +2,12 @@ import shutil
 
 import pytest
 import torch
+from testbed import load
 from torch import nn
-from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
-from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
 from hf_copt.engine.decoding import soft_inputs
 from hf_copt.engine.model import cpu_kernels as kernels
+from hf_copt.engine.model.runner import ModelRunner
 
 
 @pytest.fixture(autouse=True)
@@ -86,15 +86,25 @@ def test_the_streamed_product_keeps_nan_and_infinity_to_their_tokens(dtype):
     torch.testing.assert_close(kernels.with_fast_forward(layer)(hidden), layer(hidden), equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@torch.no_grad()
-def test_only_norms_with_llamas_formula_are_quickened(dtype):
-    norm, other, hidden = Qwen3RMSNorm(64).to(dtype), Gemma3RMSNorm(64), 300 * torch.randn(2, 3, 64).to(dtype)
-    norm.weight.normal_()
-    hidden[0, 0], hidden[0, 1] = 0, hidden[0, 1] * 1e-6  # where epsilon decides
-    assert kernels.with_fast_forward(other) is other
-    assert kernels.with_fast_forward(norm) is not norm
-    torch.testing.assert_close(kernels.with_fast_forward(norm)(hidden), norm(hidden))
+def test_a_library_that_cannot_be_loaded_counts_as_absent(tmp_path, monkeypatch):
+    find, built = kernels._streaming_library.__wrapped__, kernels._streaming_library()
+    monkeypatch.setattr(kernels, "__file__", str(tmp_path / "cpu_kernels.py"))
+    (tmp_path / "streamed_linear.darwin.so").write_bytes(b"\xcf\xfa\xed\xfe" + bytes(4096))
+    (tmp_path / "streamed_linear.empty.so").touch()
+    (tmp_path / "streamed_linear.lacks-the-functions.so").symlink_to(torch._C.__file__)
+    assert find() is None
+    if built is not None:
+        (tmp_path / "streamed_linear.own.so").symlink_to(built._name)
+        assert find().methods() == built.methods()
+
+
+@pytest.mark.parametrize("variable", ["HF_COPT_CUSTOM_ATTENTION", "HF_COPT_CPU_KERNELS"])
+def test_the_kernels_can_be_switched_off(variable, monkeypatch):
+    monkeypatch.setattr(kernels, "_linear", lambda module: module.forward)
+    model, _ = load("qwen3")
+    assert ModelRunner(model, synced=False, compiled=False).model_view.lm_head is not model.lm_head
+    monkeypatch.setenv(variable, "0")
+    assert ModelRunner(model, synced=False, compiled=False).model_view.lm_head is model.lm_head
 
 
 def test_a_layer_with_a_hook_is_left_alone():
