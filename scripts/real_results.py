@@ -62,7 +62,7 @@ def generate(step: str, prompts: dict[str, list[int]], before_step: Any = None, 
 
 def drafts(task: str, questions: dict[str, str]) -> None:
     prompts = {key: prompt_of(question) for key, question in questions.items()}
-    generate("drafts", prompts, preset="fast", max_new_tokens=LIMITS["max_new_tokens"], _draft_only=True)
+    generate("drafts", prompts, preset="fast", max_new_tokens=LIMITS["max_new_tokens"], _role="draft")
 
 
 def off(task: str, questions: dict[str, str]) -> None:

@@ -68,7 +68,7 @@ class VllmBackend:
 
         config = self._service.config({name: options.pop(name) for name in OPTION_NAMES if name in options})
         hooks = {"on_event": options.pop("on_event", None)}
-        hooks |= {name: options.pop(f"_{name}", False) for name in ("draft_only", "in_thought")}
+        hooks["role"] = options.pop("_role", "reply")
         allowed = options.pop("allowed_tokens", None)
         check_generation(options)
         prompts, sampling = inputs["input_ids"], self.sampling(options)

@@ -130,8 +130,7 @@ def _rules(request: Request, streaming: bool) -> Rules:
         model_type=config.model_type,
         vocab_size=config.vocab_size,
         streaming=streaming,
-        draft_only=request.draft_only,
-        in_thought=request.in_thought,
+        role=request.role,
     )
 
 

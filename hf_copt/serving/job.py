@@ -3,9 +3,10 @@
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from hf_copt.core.rows.hedging import catch_up, fork, hedge_due
 from hf_copt.core.rows.row import Row
 from hf_copt.serving.context import Context
-from hf_copt.serving.sampling import MAX_VETOES, request_params, under_constraint
+from hf_copt.serving.sampling import MAX_VETOES, request_params
 from hf_copt.serving.scoring import Scorer
 from hf_copt.serving.steps import Logprobs, Subrequest, Work, WorkerArgs, one_token
 
@@ -47,8 +48,8 @@ class Job(Work):
         wanted = [] if row.done else super().poll()
         if wanted and self._decoding and not self._decoding.finished and self._decoding not in wanted:
             wanted.append(self._decoding)
-        if spare and row.hedge_due:
-            self._hedge = Job(self.prompt, row.fork(), self.params, False, self._max_model_len)
+        if spare and hedge_due(row):
+            self._hedge = Job(self.prompt, fork(row), self.params, False, self._max_model_len)
             hedging = self._hedge.poll()
         return wanted + hedging if row.hedge else wanted
 
@@ -59,7 +60,7 @@ class Job(Work):
                 self._take_over(self._hedge)
             elif row.due:
                 row.resolve((yield from self._scorer.score(row.due, self.chosen_from)))
-            elif row.forced:
+            elif row.next_choice().forced:
                 row.advance(0)
                 self._after_forced = True
             elif self._decoding is None:
@@ -77,10 +78,11 @@ class Job(Work):
         """A request fits the row only while this stays the same."""
         row = self.row
         ended = row.phase == "draft" and row.draft is not None and row.draft.ended
-        return ended, row.forced, row.past_draft, under_constraint(row), self.params.min_tokens and row.phase
+        choice = row.next_choice()
+        return ended, bool(choice.forced), row.past_draft, choice.constrained, self.params.min_tokens and row.phase
 
     def _next_request(self) -> Generator[Subrequest, None, Subrequest]:
-        if under_constraint(self.row):
+        if self.row.next_choice().constrained:
             self.row.stop_chunks()  # each would start the grammar again
         ids, worker_args = self._context.view()
         if self._scorer.max_states and self.row.scores_ahead:
@@ -108,8 +110,9 @@ class Job(Work):
         if self.cached_tokens is None:
             self.cached_tokens = min(request.cached_tokens or 0, len(self.prompt))
         # A token that comes again in spite of its ban is the only one allowed.
-        may_veto = not under_constraint(row) and token not in self._vetoed and len(self._vetoed) < MAX_VETOES
-        if may_veto and row.vetoes(token):
+        choice = row.next_choice()
+        may_veto = not choice.constrained and token not in self._vetoed and len(self._vetoed) < MAX_VETOES
+        if may_veto and choice.vetoes(token):
             self._vetoed.append(token)
             self._decoding = None
             return
@@ -121,6 +124,6 @@ class Job(Work):
 
     def _take_over(self, hedge: "Job") -> None:
         self._hedge = None
-        if self.row.catch_up():
+        if catch_up(self.row):
             self._decoding, self._sent_for, self._vetoed = hedge._decoding, hedge._sent_for, hedge._vetoed
             self.chosen_from |= {self.row.draft_steps + index: step for index, step in hedge.chosen_from.items()}

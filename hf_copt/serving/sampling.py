@@ -50,28 +50,23 @@ def check_sampling(params: Any, config: CoptConfig) -> None:
 
 def request_params(params: Any, row: Row, vetoed: list[int]) -> dict[str, Any]:
     """What to sample the row's next tokens with. If tokens have been `vetoed`, that is only the very next."""
-    own = {name: getattr(params, name) for name in _IN_EVERY_PHASE}
+    choice, own = row.next_choice(), {name: getattr(params, name) for name in _IN_EVERY_PHASE}
     own |= {
         "seed": _seed(params.seed, row),
         "extra_args": params.extra_args or {},
         "stop_token_ids": sorted(row.end_ids),
-        "max_tokens": 1 if vetoed or row.allowed else _most_tokens(row),
+        "max_tokens": 1 if vetoed or choice.allowed else _most_tokens(row),
     }
     banned = list(vetoed)
-    if row.allowed:
-        own["allowed_token_ids"] = row.allowed
-    elif under_constraint(row):
+    if choice.allowed:
+        own["allowed_token_ids"] = choice.allowed
+    elif choice.constrained:
         own |= {"structured_outputs": copy(params.structured_outputs), "allowed_token_ids": params.allowed_token_ids}
         banned += _marker_tokens(row)
-    if row.phase != "thinking" or not row.rules.config.ensure_answer:
-        own["min_tokens"] = min(max(0, params.min_tokens - row.returned_length), own["max_tokens"])
+    if not choice.end_only_closes:
+        own["min_tokens"] = min(max(0, params.min_tokens - choice.returned_length), own["max_tokens"])
     own["logit_bias"] = (params.logit_bias or {}) | dict.fromkeys(banned, BANNED) or None
     return own
-
-
-def under_constraint(row: Row) -> bool:
-    """Whether the next token must fit a grammar, which cannot be taken up again in a new request."""
-    return row.rules.constrained and row.constrained
 
 
 def _seed(seed: int | None, row: Row) -> int | None:
@@ -91,7 +86,7 @@ def _marker_tokens(row: Row) -> list[int]:
 def _most_tokens(row: Row) -> int:
     """How many tokens the row can take before it needs another request, as far as that is known."""
     config, limits = row.rules.config, [row.rules.max_new_tokens, row.positions_left]
-    if under_constraint(row):
+    if row.next_choice().constrained:
         return min(limits)
     if row.phase == "draft" and not config.judge_after and config.draft_max_new_tokens > len(row.text):
         limits.append(config.draft_max_new_tokens - len(row.text))

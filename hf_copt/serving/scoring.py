@@ -11,7 +11,6 @@ from hf_copt.core.formats.turns import SelfCheck
 from hf_copt.core.gates import SpanScores
 from hf_copt.core.rows.state import ScoreRequest
 from hf_copt.serving.context import Context
-from hf_copt.serving.sampling import under_constraint
 from hf_copt.serving.steps import Logprobs, Measures, Subrequest, logprobs_of, measures_of, measuring, one_token
 
 ENTROPY_TOKENS = 20  # vLLM's default `max_logprobs`
@@ -50,7 +49,7 @@ class Scorer:
 
     @property
     def _allowed(self) -> set[int]:
-        return set(self._params.allowed_token_ids or ()) if under_constraint(self._context.row) else set()
+        return set(self._params.allowed_token_ids or ()) if self._context.row.next_choice().constrained else set()
 
     def score(self, due: ScoreRequest, chosen_from: Mapping[int, Logprobs]) -> Generator[Subrequest, None, SpanScores]:
         """`chosen_from` has what the draft's requests returned, by index in the raw stream."""

@@ -10,7 +10,7 @@ from hf_copt.core.events import Event
 from hf_copt.core.formats.turns import turn_end
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.in_force import config_for
-from hf_copt.core.rows.rules import Rules
+from hf_copt.core.rows.rules import Role, Rules
 from hf_copt.core.rows.setup import make_row
 from hf_copt.serving.job import Job
 from hf_copt.serving.sampling import check_sampling, is_constrained, sampling_settings
@@ -77,8 +77,7 @@ class Service:
         *,
         on_event: Callable[[Event], object] | None = None,
         streaming: bool = False,
-        draft_only: bool = False,
-        in_thought: bool = False,
+        role: Role = "reply",
     ) -> list[Job]:
         """One job for each of the `params.n` replies to `prompt`. Their rows are numbered from `first_index`."""
         check_sampling(params, config)
@@ -100,8 +99,7 @@ class Service:
             vocab_size=self.model.get_vocab_size(),
             streaming=streaming,
             min_tokens=params.min_tokens,
-            draft_only=draft_only,
-            in_thought=in_thought,
+            role=role,
         )
         rows = (make_row(first_index + choice, prompt, rules, room) for choice in range(params.n))
         jobs = [Job(list(prompt), row, params, self.extension, limit) for row in rows]

@@ -37,7 +37,7 @@ def drive(row, rng, words):
         token = queue.pop(0)
         if row.phase != "draft" and vocabulary.piece(token) == "D":
             continue
-        if not row.vetoes(token):
+        if not row.next_choice().vetoes(token):
             row.advance(token)
             if row.due:
                 assert 0 <= row.due.start <= row.due.start + row.due.replayed < len(row.raw)
@@ -103,7 +103,7 @@ def scripted_row(prompt=CHATML, **options):
 def write(row, text):
     """Take the forced tokens, and then those of `text`. Returns the forced ones as text."""
     forced = []
-    while row.forced:
+    while row.next_choice().forced:
         forced.append(row.advance(0))
     for token in row.rules.vocabulary.encode(text):
         assert row.advance(token) == token
@@ -124,7 +124,7 @@ def test_each_transition_of_a_rejected_draft():
     assert (row.state.visible, row.chunks.switches, row.state.anchor) == (True, [11], 11)
     write(row, "c</think>")
     row.resolve(scores(0.4, row.due))
-    assert (row.phase, row.state.visible, row.vetoes(row.rules.end_ids[0])) == ("answer", False, True)
+    assert (row.phase, row.state.visible, row.next_choice().vetoes(row.rules.end_ids[0])) == ("answer", False, True)
     write(row, "x" + EOS)
     trace = row.trace()
     assert (trace.draft, trace.thinking, trace.answer, trace.finish_reason) == ("1234567", "abc", "x", "eos")

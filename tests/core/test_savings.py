@@ -11,6 +11,7 @@ from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import SpanScores
 from hf_copt.core.in_force import config_for
+from hf_copt.core.rows.hedging import catch_up, fork, hedge_due
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.setup import make_row
 
@@ -27,7 +28,7 @@ def new_row(budget=1000, prompt=CHATML, vocabulary=VOCABULARY, rules=(), **optio
 
 
 def write(row, text):
-    while row.forced:
+    while row.next_choice().forced:
         row.advance(0)
     for token in row.rules.vocabulary.encode(text):
         assert not row.due
@@ -130,16 +131,16 @@ def play(row, seed):
 
     def step(each):
         rng = random.Random(f"{seed} {each.past_draft} {each.history}")
-        each.advance(next(token for token in rng.sample(pieces, len(pieces)) if not each.vetoes(token)))
+        each.advance(next(token for token in rng.sample(pieces, len(pieces)) if not each.next_choice().vetoes(token)))
         if each.due:
             each.resolve(SpanScores([-rng.random()] * each.due.length, no_log_odds=rng.gauss(1, 1)))
 
     for steps in range(1, 1000):
-        hedge = row.fork() if row.hedge_due else row.hedge
+        hedge = fork(row) if hedge_due(row) else row.hedge
         step(row)
         if hedge and not hedge.done:
             step(hedge)
-        row.catch_up()
+        catch_up(row)
         if row.done:
             return steps
     raise AssertionError("The row never ended.")

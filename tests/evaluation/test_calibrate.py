@@ -120,7 +120,7 @@ def test_a_share_is_met_on_new_prompts_without_thinking_or_grading(tmp_path):
     assert (set(stored["attempts"]), stored["attempts"]["draft"]["correct"]) == ({"draft", "copt"}, None)
     inputs = encode(tokenizer, [question for question, _ in sums(200, seed=5)])
     options = {"preset": tmp_path / "c.json", "max_new_tokens": 160, "return_dict_in_generate": True}
-    traces = model.generate(**inputs, custom_generate="copt", _draft_only=True, **options).traces
+    traces = model.generate(**inputs, custom_generate="copt", _role="draft", **options).traces
     assert 0.22 < sum(not trace.accepted for trace in traces) / 200 < 0.38
 
 

@@ -1,25 +1,24 @@
 """One row's way through draft, verdict, thinking and answer. Plain Python: no model and no tensors.
 
-Each step a back end calls `advance` with the sampler's choice, and feeds the model the token that it returns. If `due`
-is then set, it measures that span and passes the result to `resolve` before it feeds the token.
-
-When `hedge_due`, the back end may run the row that `fork` returns in the same way, on the prompt alone. Once
-`catch_up` succeeds, this row has made that one's moves, and goes on from its context.
+Each step a back end has its sampler obey `next_choice`, calls `advance` with the token that was chosen, and feeds the
+model the token that this returns. If `due` is then set, it measures that span and passes the result to `resolve` before
+it feeds the token. `hedging.py` tells how a second row may think beside the draft.
 """
 
 from bisect import bisect_right
 from collections.abc import Set
 
-from hf_copt.core.config import is_on
 from hf_copt.core.events import Event, Phase
 from hf_copt.core.formats.detection import opens_thinking
 from hf_copt.core.formats.markers import Markers
 from hf_copt.core.gates import SpanScores
+from hf_copt.core.rows.choice import Choice
 from hf_copt.core.rows.chunks import Chunks
 from hf_copt.core.rows.draft import DraftPhase
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.state import Prompt, RowState, ScoreRequest
 from hf_copt.core.rows.thinking import ThinkingPhase
+from hf_copt.core.rows.tracing import build_trace
 from hf_copt.core.trace import COMPLETED, CoptTrace, FinishReason
 
 
@@ -31,6 +30,7 @@ class Row:
 
     Attributes:
         hedge: The row that thinks beside this one's draft, while there is one.
+        moves: If this row `is_hedge`, the choices and the scores that it was given, in order.
     """
 
     def __init__(
@@ -50,10 +50,9 @@ class Row:
         self.draft: DraftPhase | None = None
         self.hedge: Row | None = None
         self.continues = markers is None or prompt.state not in ("fresh", "open")
-        self._thinking: ThinkingPhase | None = None
-        self._moves: list[int | SpanScores] = []  # a hedge's choices and results, in order
-        self._side_tokens = self._hedged_tokens = self._dropped_tokens = 0
-        self._draft_stood_in = self._forked = False
+        self.thinking: ThinkingPhase | None = None
+        self.moves: list[int | SpanScores] = []
+        self._draft_stood_in = False
         self._may_add_nothing = markers is None or prompt.state == "underway"
         if is_hedge:
             state.on_event = None
@@ -78,15 +77,6 @@ class Row:
     @property
     def due(self) -> ScoreRequest | None:
         return self.state.due
-
-    @property
-    def forced(self) -> bool:
-        """Whether the next token is decided already."""
-        return bool(self.state.forced)
-
-    @property
-    def forced_tokens(self) -> list[int]:
-        return list(self.state.forced)
 
     @property
     def end_ids(self) -> Set[int]:
@@ -137,22 +127,12 @@ class Row:
         return (self._drafting or self._still_thinking or self.state.answer).ids
 
     @property
-    def at_first_word(self) -> bool:
-        """Whether the next token would be the first of a draft's or an answer's text."""
-        text = self._drafting.text if self._drafting else self.state.answer
-        return self.phase != "thinking" and (text.start is None or not text.ids)
-
-    @property
     def _drafting(self) -> DraftPhase | None:
         return self.draft if self.state.phase == "draft" else None
 
     @property
     def _still_thinking(self) -> ThinkingPhase | None:
-        return self._thinking if self.state.phase == "thinking" else None
-
-    @property
-    def thinking(self) -> ThinkingPhase | None:
-        return self._thinking
+        return self.thinking if self.state.phase == "thinking" else None
 
     @property
     def draft_steps(self) -> int:
@@ -187,46 +167,21 @@ class Row:
         """What logits processors see after the prompt."""
         return self.raw[self.draft_steps :] if self.rejected else self.raw
 
-    @property
-    def returned_length(self) -> int:
-        """How many tokens the row would return if it ended now."""
-        return self._drafting.returned_length if self._drafting else len(self.transcript.ids)
-
-    @property
-    def allowed(self) -> list[int] | None:
-        """The only tokens that the sampler may choose now, if there are such."""
-        return self._drafting.allowed if self._drafting and not self.forced else None
-
-    @property
-    def constrained(self) -> bool:
-        """Whether a constraint applies to the next token."""
-        return self.phase != "thinking" and not (self.forced or self.allowed or self.state.calling_tool)
-
-    def vetoes(self, token: int) -> bool:
-        """Whether the sampler must choose again, because `token` would break the transcript."""
-        if self.markers is None or not (self.draft or self._thinking):
-            return False
-        if not self.rules.config.ensure_answer or self.forced or self.allowed:
-            return False
-        if token in self.state.end_ids:
-            return self.at_first_word and not (self._drafting and self._drafting.can_think())
-        fmt = self.markers.format
-        # A tool call in a channel of its own may be a preamble, which the final channel then follows.
-        if fmt.phrases or (self.state.calling_tool and fmt.tool_call_closers):
-            return False
-        banned = [fmt.open_marker.strip()] + ([] if self.phase == "thinking" else [fmt.close_marker.strip()])
-        return self.rules.vocabulary.completed(banned, self.text, token) is not None
+    def next_choice(self) -> Choice:
+        """What a sampler must know to choose the next token. It holds until the row moves."""
+        return Choice(self.state, self.markers, self.draft, self.thinking)
 
     def advance(self, choice: int) -> int:
         """Take one step, and return the token that joins the raw stream: `choice`, or one in its place."""
+        forced = self.state.forced
         if self.is_hedge:
-            self._moves.append(choice)
-        if self._drafting and self.allowed:
+            self.moves.append(choice)
+        if self._drafting and self._drafting.allowed and not forced:
             self._drafting.choose_marker(choice)
-        elif self._still_thinking and not self.forced:
+        elif self._still_thinking and not forced:
             choice = self._still_thinking.intercept(choice)
-        if self.forced:
-            self._take_forced(self.state.forced.popleft())
+        if forced:
+            self._take_forced(forced.popleft())
         elif self._drafting:
             self._drafting.take(choice)
         elif self._still_thinking:
@@ -242,58 +197,30 @@ class Row:
         if request is None:
             raise RuntimeError("A row was given scores, but none were due.")
         if self.is_hedge:
-            self._moves.append(scores)
+            self.moves.append(scores)
         if request.self_check:
-            self._side_tokens += len(request.self_check.question)
+            self.state.side_tokens += len(request.self_check.question)
         if self._drafting:
             self._drafting.resolve(scores)
             self._settle()
             return
         if request.length:
             self.chunks.resolve(scores.kappa)
-        if request.self_check and self._thinking:
-            self._thinking.resolve(scores.no_log_odds)
+        if request.self_check and self.thinking:
+            self.thinking.resolve(scores.no_log_odds)
 
     @property
-    def hedge_due(self) -> bool:
-        after = self.rules.config.hedge
-        if self._forked or not is_on(after) or self.rules.draft_only or not self._may_reject():
-            return False
-        return after is True or len(self.text) >= (after or 0)
+    def may_be_rejected(self) -> bool:
+        return (draft := self._drafting) is not None and draft.undecided and draft.can_think()
 
-    def fork(self) -> "Row":
-        """The row that thinks as this one would after a rejection. It is finished as soon as it cannot be needed."""
-        self._forked = True
-        self.hedge = Row(self.index, self.rules, self.markers, self.state.positions_left, self.prompt, is_hedge=True)
-        return self.hedge
-
-    def catch_up(self) -> bool:
-        """If the draft has just been rejected, make the moves of the hedge, finish that, and say so.
-
-        A hedge cannot know the answer's reserve, which follows the draft's length, and keeps the largest. If that has
-        changed its thought, it is dropped and this row thinks for itself.
-        """
-        hedge, own = self.hedge, self._thinking
-        if hedge is None or own is None or (other := hedge._thinking) is None:
-            return False
-        if not hedge.raw or hedge.finish_reason == "token_limit" or (other.near_limit and other.reserve != own.reserve):
-            self._drop_hedge()
-            return False
-        self.hedge = None
-        hedge.state.finish("cancelled")
-        for move in hedge._moves:
-            if self.done:
-                break
-            if isinstance(move, SpanScores):
-                self.resolve(move)
-            else:
-                self.advance(move)
-        self._hedged_tokens = len(self.raw) - self.draft_steps
-        return True
+    def drop_hedge(self) -> None:
+        if (hedge := self.hedge) is not None:
+            hedge.state.finish("cancelled")
+            self.hedge, self.state.dropped_tokens = None, len(hedge.raw) + hedge.state.side_tokens
 
     def interrupt(self, reason: FinishReason) -> None:
         """End now. A draft is returned as far as it has got; a rejected one, if there is no other answer."""
-        self._drop_hedge()
+        self.drop_hedge()
         if self._drafting:
             self._drafting.accept("interrupted", reason)
             return
@@ -305,7 +232,7 @@ class Row:
     def stop_at(self, length: int) -> None:
         """A stopping criterion fired when it had seen `length` tokens of the answer."""
         state = self.state
-        self._drop_hedge()
+        self.drop_hedge()
         if self._drafting:  # it was being streamed
             self._drafting.accept("interrupted")
         ended_there = state.finish_reason == "eos" and length == len(self.transcript.watched)
@@ -323,59 +250,19 @@ class Row:
         return "no_answer"
 
     def trace(self) -> CoptTrace:
-        draft, thinking, reason = self.draft, self._thinking, self.finish_reason
-        verdict = draft.verdict if draft else "no_draft"
-        if reason is None or verdict is None:
-            raise RuntimeError("A row has a trace only once it has finished.")
-        draft_ids, scores = (draft.ids, draft.scores) if draft else ([], {})
-        answer, accepted = self._answer_text(), draft is not None and not draft.rejected
-        return CoptTrace(
-            draft=answer if accepted else self.rules.vocabulary.decode(draft_ids).strip(),
-            thinking=thinking.text if thinking else "",
-            answer=answer,
-            accepted=accepted,
-            verdict=verdict,
-            gate=self.rules.gates[0].name,
-            score=draft.score if draft else None,
-            scores=scores,
-            kappa_a=scores.get("kappa"),
-            draft_logprob=-scores["logprob"] if "logprob" in scores else None,
-            kappa_r=self.chunks.scores,
-            visible=self.chunks.visibility,
-            thinking_end=thinking.end if thinking else None,
-            finish_reason=reason,
-            raw_ids=self.raw,
-            draft_steps=self.draft_steps,
-            draft_tokens=len(self.state.answer.ids if accepted else draft_ids),
-            thinking_tokens=len(thinking.ids) if thinking else 0,
-            answer_tokens=len(self.state.answer.ids),
-            total_tokens=len(self.raw),
-            running_scores=draft.running_scores if draft else [],
-            readiness=thinking.exit.readiness if thinking and thinking.exit else [],
-            side_tokens=self._side_tokens,
-            hedged_tokens=self._hedged_tokens,
-            dropped_tokens=self._dropped_tokens,
-        )
-
-    def _may_reject(self) -> bool:
-        return (draft := self._drafting) is not None and draft.undecided and draft.can_think()
-
-    def _drop_hedge(self) -> None:
-        if (hedge := self.hedge) is not None:
-            hedge.state.finish("cancelled")
-            self.hedge, self._dropped_tokens = None, len(hedge.raw) + hedge._side_tokens
+        return build_trace(self.state, self.draft, self.thinking, self.chunks, self._answer_text(), self.finish_reason)
 
     def _think(self, markers: Markers, opens: bool = False, expected_answer: int | None = None) -> ThinkingPhase:
-        self._thinking = ThinkingPhase(self.state, markers, self.chunks, self.prompt.early_exit, opens, expected_answer)
-        return self._thinking
+        self.thinking = ThinkingPhase(self.state, markers, self.chunks, self.prompt.early_exit, opens, expected_answer)
+        return self.thinking
 
     def _answer_text(self) -> str:
-        if self._thinking and self._thinking.math:
-            return self._thinking.text
+        if self.thinking and self.thinking.math:
+            return self.thinking.text
         return self.rules.vocabulary.decode(self.transcript.answer_ids).strip()
 
     def _fall_back_on_draft(self) -> bool:
-        if self.draft and self._thinking and not self._thinking.math and self.at_first_word:
+        if self.draft and self.thinking and not self.thinking.math and self.next_choice().at_first_word:
             self._draft_stood_in = self.draft.stand_in()
         return self._draft_stood_in
 
@@ -384,9 +271,9 @@ class Row:
         # The opener of a tool call is forced after the closing sequence, and is text.
         state.append(token, marker=not (state.calling_tool and len(state.forced) < len(state.answer.ids)))
         self.chunks.restart()
-        if self._thinking and self._thinking.math_ending and not self.forced:
+        if self.thinking and self.thinking.math_ending and not state.forced:
             self.transcript.add_end(token, None)
-            state.finish(self._thinking.math_ending)
+            state.finish(self.thinking.math_ending)
 
     def _take_answer(self, token: int) -> None:
         state = self.state
@@ -395,7 +282,7 @@ class Row:
             # It was vetoed, yet nothing else was allowed.
             stood_in = self.rules.config.ensure_answer and self._fall_back_on_draft()
             # In math mode it may stand for the close marker that was chosen.
-            self.transcript.add_end(token, None if self._thinking and self._thinking.math else source)
+            self.transcript.add_end(token, None if self.thinking and self.thinking.math else source)
             state.finish("no_answer" if stood_in else "eos")
         elif self.markers and self._opens_thinking(token, self.markers):
             source = state.append(token, marker=True)
@@ -405,7 +292,7 @@ class Row:
             state.spent += 1
         else:
             state.add_answer(token, state.append(token, marker=False))
-            if self.returned_length > self.rules.min_tokens and state.answer.at_stop_string():
+            if len(self.transcript.ids) > self.rules.min_tokens and state.answer.at_stop_string():
                 state.finish("stop")
             elif state.in_loop(state.answer.ids):
                 state.finish("repeated_block")
@@ -413,7 +300,7 @@ class Row:
                 self.chunks.count()
 
     def _opens_thinking(self, token: int, markers: Markers) -> bool:
-        if self.draft or self._thinking:
+        if self.draft or self.thinking:
             return False
         vocabulary, fmt = self.rules.vocabulary, markers.format
         if vocabulary.completed([fmt.open_marker.strip()], self.text, token) is None:
@@ -423,8 +310,8 @@ class Row:
     def _settle(self) -> None:
         """Apply the limits, and open thinking if the draft has been rejected."""
         self._apply_limits()
-        if self.hedge and (self.done or not (self.rejected or self._may_reject())):
-            self._drop_hedge()
+        if self.hedge and (self.done or not (self.rejected or self.may_be_rejected)):
+            self.drop_hedge()
 
     def _apply_limits(self) -> None:
         if self.done or (self._drafting and self.due):
@@ -436,7 +323,7 @@ class Row:
                 draft.check_cap()
             if not draft.rejected:
                 return
-            if self.rules.draft_only:
+            if self.rules.role == "draft":
                 self.state.enter("answer")
                 self.state.finish("cancelled")
                 return
@@ -464,7 +351,7 @@ class Row:
             used, budget = len(self.raw) - self.draft.skip_length, self.rules.max_new_tokens
         else:
             # Leading whitespace that `plain` does not return counts too, or a blank draft would have no end.
-            used = max(self.returned_length, len(self.text)) if self._drafting else state.spent
+            used = max(self._drafting.returned_length, len(self.text)) if self._drafting else state.spent
             budget = state.budget
         at_last_position = len(self.raw) >= state.positions_left
         state.out_of_positions |= (at_last_position or used >= budget) and used < self.rules.max_new_tokens

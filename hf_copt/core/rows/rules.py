@@ -3,12 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.markers import Markers
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import Gate, Need, find_gate
+
+Role = Literal["reply", "draft", "thought", "ordinary"]
 
 MIN_ANSWER_TOKENS = 16
 ANSWER_SHARE = 5  # by default the answer's reserve is at most a fifth of the budget
@@ -26,8 +29,9 @@ class Rules:
         model_type, vocab_size: From the model's configuration.
         streaming: Whether a draft that nothing can reject is returned token by token, not at its verdict.
         min_tokens: A stop string is passed over until the row would return more than so many tokens.
-        draft_only: Whether a row ends at its verdict, with no answer if that is a rejection.
-        in_thought: Whether every prompt is known to end inside a thought, which its text need not show.
+        role: What a row is to write. `reply`: all of it. `draft`: no more than the verdict, with no answer if that is
+            a rejection. `thought`: the rest of a thought that the prompt is known to end in, which its text need not
+            show. `ordinary`: what the model would write without CopT.
     """
 
     config: CoptConfig
@@ -42,8 +46,7 @@ class Rules:
     vocab_size: int = 1 << 32
     streaming: bool = False
     min_tokens: int = 0
-    draft_only: bool = False
-    in_thought: bool = False
+    role: Role = "reply"
 
     @cached_property
     def gates(self) -> list[Gate]:
@@ -58,7 +61,7 @@ class Rules:
     @property
     def replays(self) -> bool:
         """Whether drafts or chunks are replayed on soft embeddings."""
-        return "soft" in self.needs or (self.config.show_draft == "adaptive" and not self.draft_only)
+        return "soft" in self.needs or (self.config.show_draft == "adaptive" and self.role != "draft")
 
     def answer_reserve(self, draft_length: int, budget: int) -> int:
         if self.config.task_type == "math":

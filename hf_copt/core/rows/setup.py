@@ -41,8 +41,12 @@ def make_row(index: int, prompt_ids: Sequence[int], rules: Rules, positions_left
         raise ValueError(
             "`self_check_text` and `self_check_answers` have no effect on this gate. Pass gate='self_check' or 'mixed'."
         )
-    state = "thinking" if rules.in_thought else prompt_state(fmt, vocabulary, prompt)
-    return Row(index, rules, markers, positions_left, Prompt(prompt, state, check, _early_exit(rules)))
+    state = "thinking" if rules.role == "thought" else prompt_state(fmt, vocabulary, prompt)
+    ordinary = rules.role == "ordinary"
+    if ordinary and state in ("fresh", "open"):
+        state = "thinking" if state == "open" else "underway"
+    start = Prompt(prompt_ids, prompt, state, check, _early_exit(rules))
+    return Row(index, rules, None if ordinary and fmt.phrases else markers, positions_left, start)
 
 
 def _early_exit(rules: Rules) -> EarlyExit | None:

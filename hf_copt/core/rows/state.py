@@ -17,6 +17,7 @@ from hf_copt.core.trace import COMPLETED, FinishReason
 class Prompt:
     """A row's prompt, how far it has got into the model's turn, and the questions that the row will ask."""
 
+    ids: Sequence[int] = ()
     text: str = ""
     state: PromptState = "fresh"
     self_check: SelfCheck | None = None
@@ -89,7 +90,8 @@ class RowState:
         self.answer = PhaseText(rules)
         self.anchor: int | None = None
         self.due: ScoreRequest | None = None
-        self.visible = self.calling_tool = self.out_of_positions = False
+        self.visible = self.calling_tool = self.out_of_positions = self.forked = False
+        self.side_tokens = self.hedged_tokens = self.dropped_tokens = 0  # as in `CoptTrace`
         self.budget, self.spent = rules.max_new_tokens, 0
         self.finish_reason: FinishReason | None = None
         self.end_ids = {*rules.end_ids, *(markers.tool_ends if markers else ())}

@@ -25,6 +25,7 @@ from hf_copt.core.config import OPTION_NAMES, CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.turns import turn_end
 from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.rows.rules import Role
 from hf_copt.core.validation import generation_setting
 from hf_copt.core.window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, resolve_window_config
 from hf_copt.engine.call.options import take_options, take_places
@@ -59,7 +60,7 @@ class Request:
         model_inputs: What else the prompt's forward pass takes, such as positions and images.
         prompt_cache: A `PromptCache`, of this package or of a recipe's copy of it, or `None`.
         end_ids: The end tokens, with the one that ends a turn first.
-        draft_only, in_thought: As in `Rules`. Only `evaluate` and `calibrate` pass them, with a leading underscore.
+        role: As in `Rules`. It is passed with a leading underscore, since it is no option of a user's.
     """
 
     model: PreTrainedModel
@@ -83,8 +84,7 @@ class Request:
     document_span: Any
     document: Any
     end_ids: list[int]
-    draft_only: bool
-    in_thought: bool
+    role: Role
     synced: bool
 
     @property
@@ -181,7 +181,7 @@ def _take_own(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool)
         "criteria": list(kwargs.pop("stopping_criteria", ())),
         "stop_strings": _stop_strings(take_setting("stop_strings")),
         "allowed_tokens": kwargs.pop("prefix_allowed_tokens_fn", None),
-        **{name: kwargs.pop(f"_{name}", False) for name in ("draft_only", "in_thought")},
+        "role": kwargs.pop("_role", "reply"),
         "synced": _is_synced(model, kwargs.pop("synced_gpus", None)),
         **{name: kwargs.pop(name, None) for name in _PLAIN_ARGUMENTS},
     }

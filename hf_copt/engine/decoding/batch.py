@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hf_copt.core.rows.hedging import catch_up, fork, hedge_due
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.cache.build import DecodeCache
 from hf_copt.engine.cache.store import ALL_ROWS
@@ -83,21 +84,21 @@ class Batch:
 
     def start_hedges(self) -> None:
         """Give each row that is due a hedge, in a copy of its slot that goes back to the prompt."""
-        if not self._drafting or not (due := [slot for slot, row in enumerate(self.rows) if row.hedge_due]):
+        if not self._drafting or not (due := [slot for slot, row in enumerate(self.rows) if hedge_due(row)]):
             return
         slots = [*range(len(self.rows)), *due]
         self._select(slots)
         self.logits = self.logits[slots]
         self._soft_logits = None if self._soft_logits is None else self._soft_logits[slots]
         for slot in range(len(slots) - len(due), len(slots)):
-            self.rows[slot] = self.rows[slot].fork()
+            self.rows[slot] = fork(self.rows[slot])
             self.mask[slot, self.mask.shape[1] - self.steps :] = False
             self._restart(slot)
 
     def settle_hedges(self) -> None:
         """A row whose draft was rejected takes over the slot of its hedge, and leaves its own to be dropped."""
         for slot, row in enumerate(self.rows):
-            if (hedge := row.hedge) and row.catch_up() and not row.done:
+            if (hedge := row.hedge) and catch_up(row) and not row.done:
                 other = self.rows.index(hedge)
                 self.rows[slot], self.rows[other], self._hidden[other] = hedge, row, row.hidden()
 

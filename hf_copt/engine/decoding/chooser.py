@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hf_copt.core.rows.choice import Choice
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.decoding.processors import Constraints, Processors, keep_only
 from hf_copt.engine.decoding.sampler import TOO_MANY_TIES, Sampler
@@ -65,28 +66,29 @@ class Chooser:
     def __call__(self, rows: list[Row], logits: Tensor) -> list[int]:
         """A token for each slot. That of a finished row, or of one with a forced token, means nothing."""
         self.allowed_logits = None if self.constraints is None else logits
-        if all(row.done or row.forced for row in rows):
+        choices = [row.next_choice() for row in rows]
+        if not any(choice.is_open for choice in choices):
             return [0] * len(rows)
         scores = self.processors(rows, logits)
         if self.constraints is not None:
-            free, scores = scores, self.constraints(rows, scores)
+            free, scores = scores, self.constraints(rows, choices, scores)
             self.allowed_logits = logits.masked_fill(scores.isneginf() & ~free.isneginf(), -torch.inf)
-        if restricted := {slot: allowed for slot, row in enumerate(rows) if (allowed := row.allowed)}:
+        if restricted := {slot: choice.allowed for slot, choice in enumerate(choices) if choice.allowed}:
             scores = scores.clone()
             for slot, allowed in restricted.items():
                 keep_only(scores[slot], allowed)
-        self._keep_outputs(rows, logits, scores)
-        choices: list[int] = self.sampler.draw(scores).tolist()
-        for slot, row in enumerate(rows):
-            if not (row.done or row.forced) and (choices[slot] == TOO_MANY_TIES or row.vetoes(choices[slot])):
-                uncut = None if self.constraints is not None and row.constrained else self.processors.uncut
+        self._keep_outputs(rows, choices, logits, scores)
+        tokens: list[int] = self.sampler.draw(scores).tolist()
+        for slot, (row, choice) in enumerate(zip(rows, choices, strict=True)):
+            if choice.is_open and (tokens[slot] == TOO_MANY_TIES or choice.vetoes(tokens[slot])):
+                uncut = None if choice.constrained else self.processors.uncut
                 sources = [source[slot : slot + 1].clone() for source in (scores, uncut) if source is not None]
-                choices[slot] = self._choose_again(row, sources, choices[slot])
-        return choices
+                tokens[slot] = self._choose_again(row, choice, sources, tokens[slot])
+        return tokens
 
-    def _choose_again(self, row: Row, sources: list[Tensor], token: int) -> int:
+    def _choose_again(self, row: Row, choice: Choice, sources: list[Tensor], token: int) -> int:
         """Draw from the first of `sources` with a token left. Vetoes are too rare to pay for a mask at each step."""
-        while token == TOO_MANY_TIES or row.vetoes(token):
+        while token == TOO_MANY_TIES or choice.vetoes(token):
             if token != TOO_MANY_TIES:
                 for scores in sources:
                     scores[0, token] = -torch.inf
@@ -98,11 +100,10 @@ class Chooser:
                 self.scores.keep(row, self.sampler.warp(left)[0].clone())
         return token
 
-    def _keep_outputs(self, rows: list[Row], logits: Tensor, scores: Tensor) -> None:
-        for outputs, tensor in ((self.logits, logits), (self.scores, scores)):
+    def _keep_outputs(self, rows: list[Row], choices: list[Choice], logits: Tensor, scores: Tensor) -> None:
+        for outputs in (self.logits, self.scores):
             if outputs is not None:
-                for row, values in zip(
-                    rows, self.sampler.warp(tensor) if outputs is self.scores else tensor, strict=True
-                ):
-                    if not (row.done or row.forced):
+                kept = self.sampler.warp(scores) if outputs is self.scores else logits
+                for row, choice, values in zip(rows, choices, kept, strict=True):
+                    if choice.is_open:
                         outputs.keep(row, values.clone())

@@ -7,6 +7,7 @@ import torch
 import transformers as tf
 from torch import Tensor
 
+from hf_copt.core.rows.choice import Choice
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.compat import to_device
 from hf_copt.engine.decoding.sampler import CUTTING_WARPERS
@@ -126,14 +127,13 @@ class Processors:
     def _by_length(self, processor: Any, running: list[Row], scores: Tensor) -> Tensor:
         groups: dict[int, list[int]] = {}
         for row in running:
-            # An end token in thinking only closes it, so no minimum length has a reason to forbid one.
-            closes_thinking = row.phase == "thinking" and row.rules.config.ensure_answer
+            choice = row.next_choice()
             if type(processor) is tf.SuppressTokensAtBeginLogitsProcessor:
                 # What a caller sees begin is the text of a draft or an answer, after the markers.
-                if row.at_first_word and not row.allowed:
+                if choice.at_first_word and not choice.allowed:
                     groups.setdefault(processor.begin_index - self._width, []).append(row.index)
-            elif not (closes_thinking and type(processor) in _MINIMUMS):
-                groups.setdefault(row.returned_length, []).append(row.index)
+            elif not (choice.end_only_closes and type(processor) in _MINIMUMS):
+                groups.setdefault(choice.returned_length, []).append(row.index)
         for length, indices in groups.items():
             shape = scores.new_zeros((), dtype=torch.long).expand(len(indices), self._width + length)
             if len(indices) == self._size:
@@ -156,10 +156,10 @@ class Constraints:
         self._allowed_tokens, self._factory = allowed_tokens, factory
         self._grammars: dict[tuple[int, bool], Callable[[Tensor, Tensor], Tensor]] = {}
 
-    def __call__(self, running: list[Row], scores: Tensor) -> Tensor:
+    def __call__(self, running: list[Row], choices: list[Choice], scores: Tensor) -> Tensor:
         scores = scores.clone()
         for slot, row in enumerate(running):
-            if row.done or not row.constrained:
+            if not choices[slot].constrained:
                 continue
             seen = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.text)])
             if self._allowed_tokens is not None:

@@ -60,7 +60,7 @@ class LookupStepper(Stepper):
         limit = self._steady_limit if self._runner.long_rotation else self._runner.short_limit or self._steady_limit
         if limit is not None:
             room = min(room, limit - int(positions.max()) - 1)
-        return (row.forced_tokens or self._proposer.propose(self._count))[: max(0, room)]
+        return (row.next_choice().forced or self._proposer.propose(self._count))[: max(0, room)]
 
     def _look_ahead(self, step: Step) -> None:
         device, length = step.mask.device, len(self._fed)

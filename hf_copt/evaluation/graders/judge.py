@@ -25,7 +25,7 @@ _ONE_TOKEN = {
     "tau_a": -math.inf,
     "show_draft": "never",
     "draft_max_new_tokens": 1,
-    "_draft_only": True,
+    "_role": "draft",
     "ensure_answer": False,
     "max_new_tokens": 64,
     "do_sample": False,

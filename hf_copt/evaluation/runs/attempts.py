@@ -41,7 +41,11 @@ def generate_rows(caller: Caller, exits: Sequence[float], thinking_off: bool) ->
         raise ValueError("the budget leaves no room to think. Raise --max-new-tokens.")
     # Thinking that never sees the draft is that of always thinking, so it is done once.
     shared = settings.drafts_only or hides_draft(config)
-    rejecting: dict[str, Any] = {"tau_a": -math.inf, "tau_r": settings.tau_r[0], "_draft_only": shared}
+    rejecting: dict[str, Any] = {
+        "tau_a": -math.inf,
+        "tau_r": settings.tau_r[0],
+        "_role": "draft" if shared else "reply",
+    }
     rejecting["record_gates"] = [*_scored_gates(caller), *(config.record_gates or ())]
     first = caller.generate(rejecting) if config.draft is not False else [_no_draft(caller)] * len(caller.prompts)
     rows = [_row(caller, at, *drafted) for at, drafted in enumerate(first)]

@@ -53,8 +53,8 @@ class Thoughts:
             if row.due:
                 yes = min(max(next(readiness)[1], 1e-300), 1 - 1e-16)
                 row.resolve(SpanScores([], no_log_odds=math.log1p(-yes) - math.log(yes)))
-        while row.forced and not row.done:
-            row.advance(row.forced_tokens[0])
+        while (forced := row.next_choice().forced) and not row.done:
+            row.advance(forced[0])
         return row
 
     def _diverges(self, row: Row) -> bool:
@@ -70,7 +70,7 @@ class Thoughts:
         markers = self._caller.markers
         options = {"thinking_format": replace(markers.format, before_close=""), "max_thinking_tokens": 0}
         prompts = [list(self._context(row)[: -len(markers.close + markers.after_close)]) for row in rows]
-        traces, clock = self._caller.clocked(THINK | options | {"_in_thought": True}, prompts, 2 + len(self._answers))
+        traces, clock = self._caller.clocked(THINK | options | {"_role": "thought"}, prompts, 2 + len(self._answers))
         timelines = clock.timelines(delayed=[0])  # A real call would not prefill the thought.
         self._answers |= zip(map(self._context, rows), zip(traces, timelines, strict=True), strict=True)
 

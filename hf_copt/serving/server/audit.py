@@ -20,6 +20,7 @@ from hf_copt.common.functions import load_function
 from hf_copt.common.prompting import prompt_ids
 from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.formats.turns import SELF_CHECK_ANSWERS
+from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
 from hf_copt.serving.job import Job
 from hf_copt.serving.sampling import sampling_settings
@@ -90,7 +91,7 @@ class Auditor:
         params.n = 1
         config = self._steering.config(RequestOptions())
         try:
-            (job,) = self._service.jobs(prompt["prompt_token_ids"], params, config, draft_only=True)
+            (job,) = self._service.jobs(prompt["prompt_token_ids"], params, config, role="draft")
         except ValueError as error:
             logger.info("A request has no shadow draft: %s", error)
             return None
@@ -167,13 +168,13 @@ class Auditor:
         yes, no = (token for word in SELF_CHECK_ANSWERS for token in (vocabulary.encode(word) or [])[:1])
         params = SamplingParams(temperature=0, max_tokens=None, allowed_token_ids=[yes, no])
         prompt = prompt_ids(vocabulary, [{"role": "user", "content": verdict}], {})
-        judged = await self._run(self._job(prompt, params, _ONE_TOKEN, draft_only=True), case.origin)
+        judged = await self._run(self._job(prompt, params, _ONE_TOKEN, role="draft"), case.origin)
         return judged.raw_ids[-1] == yes
 
-    def _job(self, prompt: list[int], params: Any, options: dict[str, Any], draft_only: bool = False) -> Job:
+    def _job(self, prompt: list[int], params: Any, options: dict[str, Any], role: Role = "reply") -> Job:
         params = deepcopy(params)
         params.n = 1
-        return self._service.jobs(prompt, params, self._steering.fixed(options), draft_only=draft_only)[0]
+        return self._service.jobs(prompt, params, self._steering.fixed(options), role=role)[0]
 
     async def _run(self, job: Job, origin: Origin) -> CoptTrace:
         while not self._runner.spare:
