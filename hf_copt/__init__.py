@@ -17,7 +17,6 @@ from hf_copt.engine.cache.int8 import Int8Cache, cache_memory_bytes
 from hf_copt.engine.call.output import CoptOutput
 from hf_copt.engine.decoding.guard import GenerationGuard
 from hf_copt.engine.prefill.prompt_cache import PromptCache
-from hf_copt.moved import alias_old_modules
 
 # The commands' functions are imported on first use, so that `import hf_copt` pays only for the engine.
 _COMMANDS = {
@@ -87,4 +86,3 @@ copt = Strategy("copt")
 parallel_comp = Strategy("parallel_comp")
 
 register()
-alias_old_modules()

@@ -4,7 +4,6 @@ Each folder of tests/released was written by the commit that names it, as tests/
 """
 
 import json
-import pickle
 import shutil
 
 import pytest
@@ -66,22 +65,6 @@ def test_traces_open_whole(release):
     assert_holds([trace.to_dict() for trace in traces], stored)
     scored = [(data.get("gate", "kappa"), data.get("score", data["kappa_a"])) for data in stored]
     assert [(trace.gate, trace.score) for trace in traces] == scored
-    pickled = unpickle(release)
-    assert pickled["trace"] == traces[0] and pickled["trace"].to_dict() == traces[0].to_dict()
-    assert pickled["config"].to_dict() == {"tau_a": 0.02}
-
-
-def unpickle(release):
-    return pickle.loads(bytes.fromhex((release / "pickle.hex").read_text()))
-
-
-def test_pickled_objects_equal_new_ones_and_serve_a_call():
-    pickled = unpickle(RELEASED / "cb71651")
-    assert pickled["objects"] == public_objects()
-    share, cache, guard = pickled["stateful"]
-    out = run("qwen3", [EASY, HARD], tau_a=share, prompt_cache=cache, stopping_criteria=[guard])
-    assert [trace.accepted for trace in out.traces] == [True, False]
-    assert cache.used_bytes > 0 and guard.reasons == [None, None]
 
 
 @each("stored", "*/run*")

@@ -16,8 +16,10 @@ from hf_copt.core.gates import GATES
 from hf_copt.core.presets import PRESETS
 
 
-def switch_or_number(text: str) -> bool | float:
-    """`true`, `false` or a number, which is whole if it is written so."""
+def switch_or_number(text: str) -> bool | float | str:
+    """`true`, `false`, `auto` or a number, which is whole if it is written so."""
+    if text.lower() == "auto":
+        return "auto"
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     return int(text) if text.isdecimal() else float(text)

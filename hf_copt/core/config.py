@@ -10,7 +10,7 @@ from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
 from hf_copt.core.gates import FUNCTION, GATES, GateFunction, find_gate
-from hf_copt.core.presets import BY_MODEL, FAST, FAST_OPTIONS, load_preset
+from hf_copt.core.presets import AUTO, BY_MODEL, FAST, FAST_OPTIONS, load_preset
 from hf_copt.core.share import ThinkShare, is_share
 from hf_copt.core.validation import as_options, one_of, stored_threshold, suggestion, threshold, whole_number
 
@@ -64,8 +64,9 @@ class CoptConfig:
             that this takes, so a lower one stops sooner.
         early_exit_text: Other words for it, by the keys of `EARLY_EXIT_TEXT`.
         wrap_up: End a thought that a cap or the budget cuts with the same last sentence as an early exit.
-        hedge: Think beside the draft and drop the loser: at once if true, or after so many draft tokens. It makes
-            `show_draft="never"` the default, and needs it.
+        hedge: Think beside the draft and drop the loser: at once if true, or after so many draft tokens. `"auto"`
+            hedges at once, where the back end finds that it costs next to nothing. It makes `show_draft="never"` the
+            default, and needs it.
         draft: False to think at once.
         give_up: Reject a long draft as soon as its mean negative log-probability so far is above this.
         judge_after: Let the gate judge a draft's first so many tokens. If they pass, it stands and is streamed.
@@ -92,7 +93,7 @@ class CoptConfig:
     early_exit: bool | float | None = None
     early_exit_text: dict[str, str] | None = None
     wrap_up: bool | None = None
-    hedge: bool | int | None = None
+    hedge: bool | int | Literal["auto"] | None = None
     draft: bool | None = None
     give_up: float | None = None
     judge_after: int | None = None
@@ -157,7 +158,7 @@ class CoptConfig:
     def _validate_savings(self) -> None:
         if self.early_exit is not None and not isinstance(self.early_exit, bool):
             self.early_exit = threshold("early_exit", self.early_exit)
-        if self.hedge is not None and not isinstance(self.hedge, bool):
+        if self.hedge not in (None, AUTO) and not isinstance(self.hedge, bool):
             self.hedge = whole_number("hedge", self.hedge, 0)
         if self.give_up is not None:
             self.give_up = threshold("give_up", self.give_up)
@@ -219,7 +220,7 @@ class CoptConfig:
 OPTION_NAMES = tuple(option.name for option in fields(CoptConfig))
 
 
-def is_on(switch: bool | float | None) -> bool:
+def is_on(switch: bool | float | str | None) -> bool:
     """Whether an option that takes True or a number is on. Zero is a number."""
     return switch is not None and switch is not False
 

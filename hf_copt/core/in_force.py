@@ -13,24 +13,26 @@ from hf_copt.core.formats.turns import (
     encode_self_check,
 )
 from hf_copt.core.formats.vocabulary import Vocabulary
-from hf_copt.core.presets import CANNOT_SKIP_THINKING, FAST, FAST_OPTIONS, known_preset, short_name
+from hf_copt.core.presets import AUTO, CANNOT_SKIP_THINKING, FAST, FAST_OPTIONS, known_preset, short_name
 
 _noticed: set[str] = set()
 
 
 def config_for(
-    model_name: str,
-    vocabulary: Vocabulary,
-    places: Sequence[Any],
-    stored: Sequence[Any] = (),
-    advise: bool = True,
-    spare_rows: bool = True,
+    model_name: str, vocabulary: Vocabulary, places: Sequence[Any], stored: Sequence[Any] = (), advise: bool = True
+) -> CoptConfig:
+    """`options_in_force`, with True for `hedge="auto"`: evaluation reads the hedge as a number."""
+    config = options_in_force(model_name, vocabulary, places, stored, advise)
+    return resolve_config(config, {"hedge": True}) if config.hedge == AUTO else config
+
+
+def options_in_force(
+    model_name: str, vocabulary: Vocabulary, places: Sequence[Any], stored: Sequence[Any] = (), advise: bool = True
 ) -> CoptConfig:
     """The options in force for a model, as `resolve_config` merges them, with `"auto"` and `"fast"` worked out.
 
     Args:
         advise: Whether to warn, once for each model, if the gate has to be guessed.
-        spare_rows: Whether a step would cost little more with a hedge beside each row.
     """
     given = resolve_config(*places, stored=stored).to_dict()
 
@@ -55,7 +57,7 @@ def config_for(
             return best_gate(preset)
         drafts = given.get("draft", not CANNOT_SKIP_THINKING.search(short_name(model_name)))
         fast = FAST_OPTIONS | (best_gate(preset) if drafts else {"gate": "logprob", "draft": False})
-        if not (drafts and spare_rows) or given.get("show_draft") == "adaptive":
+        if not drafts or given.get("show_draft") == "adaptive":
             del fast["hedge"]
         if "early_exit_text" not in given and encode_early_exit(vocabulary, None) is None:
             del fast["early_exit"], fast["wrap_up"]
@@ -63,6 +65,8 @@ def config_for(
 
     config = resolve_config(given, auto=options)
     if is_on(config.hedge) and config.show_draft == "adaptive":
+        if config.hedge == AUTO:
+            return resolve_config(config, {"hedge": False})
         raise ValueError("`hedge` thinks before there is a draft to show. Pass show_draft='never', or drop `hedge`.")
     return config
 

@@ -28,7 +28,7 @@ KNOWN_MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-8B": PRESETS["math500"],
 }
 # What `fast` adds to a gate. docs/results.md tells how these were chosen.
-FAST_OPTIONS: dict[str, Any] = {"draft_max_new_tokens": 450, "hedge": True, "early_exit": True, "wrap_up": True}
+FAST_OPTIONS: dict[str, Any] = {"draft_max_new_tokens": 450, "hedge": AUTO, "early_exit": True, "wrap_up": True}
 CANNOT_SKIP_THINKING = re.compile("R1-Distill", re.IGNORECASE)
 _QUANTISED = r"(?:[-_.](?:fp8|awq|gptq|int[48]|bnb|[48]bit|bf16|w\d+a\d+))*"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from hf_copt.api.plugin import check_storable
+from hf_copt.api.saving import check_storable
 from hf_copt.common.writing import replacing
 from hf_copt.core.config import OPTION_NAMES, resolve_config
 from hf_copt.core.validation import suggestion

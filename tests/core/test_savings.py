@@ -10,7 +10,7 @@ from hf_copt import CoptConfig, CoptTrace, VerdictEvent
 from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import SpanScores
-from hf_copt.core.in_force import config_for
+from hf_copt.core.in_force import config_for, options_in_force
 from hf_copt.core.rows.hedging import catch_up, fork, hedge_due
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.setup import make_row
@@ -171,17 +171,17 @@ def test_a_hedge_changes_nothing_but_the_wait():
     assert seen >= {(True, False, True), (False, True, False)}
 
 
-def fast(name="a/model", vocabulary=VOCABULARY, stored=(), spare_rows=True, **options):
-    return config_for(name, vocabulary, [{"preset": "fast", **options}], stored, False, spare_rows)
+def fast(name="a/model", vocabulary=VOCABULARY, stored=(), **options):
+    return options_in_force(name, vocabulary, [{"preset": "fast", **options}], stored, False)
 
 
 def test_fast_is_a_mix_that_gives_way_to_options_and_to_the_call():
     config = fast()
-    assert (config.gate, config.hedge, config.early_exit, config.wrap_up) == ("mixed", True, True, True)
+    assert (config.gate, config.hedge, config.early_exit, config.wrap_up) == ("mixed", "auto", True, True)
     assert (config.draft_max_new_tokens, config.show_draft) == (450, "never")
     assert fast("Qwen/Qwen3-8B").gate == "mixed"
     assert (fast("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B").draft, fast(draft=False).hedge) == (False, None)
-    assert fast(spare_rows=False).hedge is fast(show_draft="adaptive").hedge is None
+    assert not fast(show_draft="adaptive").hedge and not fast(show_draft="adaptive", hedge="auto").hedge
     assert (fast(early_exit=False).early_exit, fast(draft_max_new_tokens=1024).draft_max_new_tokens) == (False, 1024)
     assert fast(stored=[{"draft_max_new_tokens": 9, "tau_a": 5.0, "max_thinking_tokens": 7}]) == fast(
         max_thinking_tokens=7

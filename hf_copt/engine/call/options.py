@@ -5,8 +5,8 @@ from typing import Any
 
 from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
 from hf_copt.core.formats.vocabulary import Vocabulary
-from hf_copt.core.in_force import config_for
-from hf_copt.core.presets import FAST
+from hf_copt.core.in_force import options_in_force
+from hf_copt.core.presets import AUTO, FAST
 from hf_copt.core.validation import generation_setting
 from hf_copt.engine.call.speed import LOOKUP_TOKENS, hedging_pays, lookup_pays
 
@@ -20,8 +20,9 @@ def take_options(model: Any, kwargs: dict[str, Any], stored: list[Any], vocabula
     fast = resolve_config(together, flat, stored=kept).preset == FAST
     if fast and generation_setting(model, kwargs, _LOOKUP) is None and lookup_pays(model, kwargs, prompts):
         kwargs.setdefault(_LOOKUP, LOOKUP_TOKENS)  # an explicit None stays
-    spare_rows = fast and hedging_pays(model, kwargs, prompts)
-    return config_for(model.name_or_path, vocabulary, [together, flat], kept, spare_rows=spare_rows)
+    config = options_in_force(model.name_or_path, vocabulary, [together, flat], kept)
+    config.hedge = False if config.hedge == AUTO and not hedging_pays(model, kwargs, prompts) else config.hedge
+    return config
 
 
 def take_places(stored: list[Any], kwargs: dict[str, Any], key: str, names: Sequence[str]) -> list[Any]:
