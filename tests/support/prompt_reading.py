@@ -11,7 +11,7 @@ from testbed import load
 from tiny_models import end_drafts
 
 from hf_copt.engine import strategies
-from hf_copt.engine.prefill import prefiller
+from hf_copt.engine.prefill import model_state, prefiller
 
 
 @pytest.fixture
@@ -49,14 +49,29 @@ def assert_equal(out, expected, tolerance=3e-4):
 
 
 @contextmanager
+def passes(model):
+    """Gives a list, which gets the `(rows, tokens)` of each pass but that in which a `PromptCache` checks the model."""
+    shapes = []
+
+    def note(module, args, output):
+        if args[0].tolist() != [list(model_state.PROBE_TOKENS)]:
+            shapes.append(tuple(args[0].shape))
+
+    note.__module__ = "hf_copt"  # a caller's hook would turn a `PromptCache` off
+    with model.get_input_embeddings().register_forward_hook(note):
+        yield shapes
+
+
+@contextmanager
 def prompt_passes(model):
     """Gives a list, which gets the `(rows, tokens)` of each pass that is made to reach the prompts' end."""
     shapes = []
 
     def observed(prefill, *args):
-        embeddings = model.get_input_embeddings()
-        with embeddings.register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape))):
-            return prefill(*args)
+        with passes(model) as seen:
+            result = prefill(*args)
+        shapes.extend(seen)
+        return result
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("prefill", "prefill_windows"):

@@ -9,6 +9,7 @@ import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -16,14 +17,16 @@ from prompt_reading import assert_equal, free_passes, generate, prompt_passes, t
 from slow_reference import assert_same
 from testbed import EASY, HARD, MIXED, OPTIONS, load, run
 from tiny_models import BASE, DELTA, FAMILIES, build, family
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import DynamicCache, GenerationConfig, Qwen3_5Config, Qwen3_5ForConditionalGeneration, pipeline
+from transformers.models.qwen3 import modeling_qwen3
 
 import hf_copt
 from hf_copt import Int8Cache, PromptCache
 from hf_copt.backends.on_transformers import TransformersBackend
 from hf_copt.backends.on_vllm import check_generation
 from hf_copt.engine.compat import cache_keyword
-from hf_copt.engine.prefill import prefiller, prefix_tree
+from hf_copt.engine.prefill import model_state, prefiller, prefix_tree
 
 FIRST = text(40, 0)
 SECOND = FIRST + text(9, 1)
@@ -240,7 +243,7 @@ def first_weight(model):
 
 
 def edited(model):
-    """A copy of that weight, which differs in one value that is not sampled."""
+    """A copy of that weight, which differs in one value."""
     weight = first_weight(model).detach().clone()
     weight[0, 1] += 5
     return weight
@@ -255,8 +258,10 @@ def edited(model):
         lambda model: setattr(model.model.layers[0].self_attn.v_proj, "weight", torch.nn.Parameter(edited(model))),
         lambda model: setattr(first_weight(model), "data", edited(model)),
         lambda model: model.double(),
+        lambda model: model.get_input_embeddings().weight.data[FIRST[3]].neg_(),
+        lambda model: model.model.rotary_emb.inv_freq.data[-1:].mul_(4),
     ],
-    ids=["in place", "through data", "replaced", "one value replaced", "one value replaced through data", "dtype"],
+    ids=["in place", "data", "replaced", "one value replaced", "one value's data", "dtype", "one token", "buffer"],
 )
 def test_it_starts_afresh_when_the_weights_change(change):
     model, cache = family("Qwen3"), PromptCache()
@@ -264,6 +269,87 @@ def test_it_starts_afresh_when_the_weights_change(change):
     read(model, [FIRST], cache)
     change(model)
     assert [read(model, [SECOND], cache) for _ in range(2)] == [49, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
+def test_the_checksum_sees_every_small_edit(dtype):
+    rng, layer = random.Random(0), torch.nn.Module()
+    values = torch.randn(1 + 96 * 256, generator=torch.Generator().manual_seed(0)).mul(30).to(dtype)
+    layer.register_buffer("weight", weight := values[1:].view(96, 256))  # not aligned, as in a mapped file
+    before, original = model_state.weights_mark(layer), weight.clone()
+    for _ in range(30):
+        a, b = rng.sample(range(96), 2)
+        for edit in ("row", "column", "rows", "columns", "bit"):
+            target = weight.T if edit.startswith("column") else weight
+            if edit == "bit":
+                weight.view(torch.uint8)[a, b] ^= 1 << rng.randrange(8)
+            elif edit.endswith("s"):
+                target[[a, b]] = target[[b, a]]
+            else:
+                target[a].neg_()
+            assert model_state.weights_mark(layer) != before
+            weight.copy_(original)
+    assert model_state.weights_mark(layer) == before
+
+
+def test_it_sees_an_edit_of_an_offloaded_weight():
+    model, cache = accelerate.cpu_offload(family("Qwen3"), torch.device("cpu")), PromptCache()
+    assert [read(model, [FIRST], cache) for _ in range(2)] == [40, 1]
+    model.get_input_embeddings()._hf_hook.weights_map["weight"][FIRST[3]].neg_()
+    assert read(model, [FIRST], cache) == 40
+
+
+def without_one_token(model):
+    forward = model.get_input_embeddings().forward
+    return lambda ids: forward(ids) * (ids != FIRST[3])[..., None]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: (model.model.layers[0].self_attn, "scaling", 3.0),
+        lambda model: (model.model.layers[0].mlp, "act_fn", torch.nn.ReLU()),
+        lambda model: (model.model.layers[0].input_layernorm, "variance_epsilon", 0.5),
+        lambda model: (modeling_qwen3, "rotate_half", lambda x: x),
+        lambda model: (model.get_input_embeddings(), "forward", without_one_token(model)),
+    ],
+    ids=["attribute", "module", "epsilon", "function", "forward"],
+)
+def test_a_change_of_the_computation_has_its_own_prompts(change, monkeypatch):
+    model, cache = family("Qwen3"), PromptCache()
+    read(model, [FIRST], cache)
+    monkeypatch.setattr(*change(model))
+    assert [read(model, [SECOND], cache) for _ in range(2)] == [49, 1]
+
+
+def test_a_setting_that_only_long_prompts_show_has_its_own_prompts():
+    model, cache = family("Mistral"), PromptCache()
+    read(model, [FIRST], cache)
+    model.config.sliding_window += 5
+    assert [read(model, [SECOND], cache) for _ in range(2)] == [49, 1]
+
+
+@pytest.mark.parametrize("target", ["model.embed_tokens", "model.layers.0.mlp", None])
+def test_a_hook_sees_and_does_what_it_would_without_a_cache(target):
+    model, cache, seen = family("Qwen3"), PromptCache(), []
+    module = model.get_submodule(target or "model.embed_tokens")
+
+    def steer(hooked, args, output):
+        if hooked is module:
+            seen.append(output.shape[:2])
+            if output.shape[1] > 3:  # so a few fixed tokens would not show it
+                output[:, 3] *= strength
+
+    read(model, [FIRST], cache)
+    with (module.register_forward_hook if target else register_module_forward_hook)(steer):
+        for strength in (-1, 4):  # noqa: B007
+            seen.clear()
+            with pytest.warns(UserWarning, match="forward hooks"):
+                out = generate(model, [SECOND], prompt_cache=cache)
+            count = len(seen)
+            assert_equal(out, generate(model, [SECOND]))
+            assert seen[:count] == seen[count:]
+    assert read(model, [SECOND], cache) == 9
 
 
 def test_each_adapter_has_its_own_prompts():
@@ -351,6 +437,7 @@ def ask(model, question, prefix=4, **options):
     """ParallelComp's output, and how many tokens it read."""
     ids = torch.tensor([FIRST[:prefix] + DOCUMENT + question])
     settings = {"custom_generate": "parallel_comp", "document_span": (prefix, prefix + 96), "window_size": 24}
+    settings |= {"window_overlap": 0}
     settings |= {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True, "eos_token_id": 999}
     with prompt_passes(model) as shapes:
         return model.generate(ids, **settings | options), tokens_in(shapes)
