@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 from hf_copt.api.interactive.ask import ask
-from hf_copt.api.interactive.document import DEFAULT_OVERLAP, DEFAULT_WINDOW_SIZE
+from hf_copt.api.interactive.document import DEFAULT_WINDOW_SIZE
 from hf_copt.cli.flags import add_generation_flags, add_lookup_flag, add_model_flags, given, read_text
+from hf_copt.core.window_config import DEFAULT_OVERLAP
 
 EXAMPLES = """examples:
   hf-copt ask "Tom has 5 apples and eats 2. How many are left?" --model HuggingFaceTB/SmolLM3-3B --preset fast
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_lookup_flag(parser)
     add_model_flags(parser)
     add_generation_flags(parser)
-    group = parser.add_argument_group("a long document")
+    group = parser.add_argument_group("a document", "It is read whole if it fits the model, and otherwise in windows.")
     group.add_argument("--document", type=Path, metavar="FILE", help="UTF-8 text that the question is about")
     group.add_argument("--window-size", type=int, metavar="N", help=f"tokens in a window ({DEFAULT_WINDOW_SIZE})")
     group.add_argument("--window-overlap", type=int, metavar="N", help=f"tokens that windows share ({DEFAULT_OVERLAP})")

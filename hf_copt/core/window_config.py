@@ -8,6 +8,7 @@ from hf_copt.core.validation import as_options, one_of, whole_number
 
 REGIONS = ("sink", "recent", "middle", "all")
 DEFAULT_KEEP_WINDOWS = 3
+DEFAULT_OVERLAP = 64  # a long sentence
 
 
 @dataclass
@@ -26,7 +27,7 @@ class ParallelCompConfig:
         rank_tokens: Rank windows by the loss of only the question's last so many tokens.
         window_batch_size: How many windows are encoded in one pass. By default it follows from their size.
         window_overlap: How many tokens neighbouring windows share, so that an edge cuts no fact of that length.
-            Default 0.
+            Default 64, or a quarter of a window if that is less.
     """
 
     window_size: int | None = None

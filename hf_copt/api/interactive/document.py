@@ -9,15 +9,15 @@ from tqdm import tqdm
 from hf_copt.backends.on_transformers import TransformersBackend
 from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
 from hf_copt.common.terminal import printable
+from hf_copt.common.tokenising import tokenise
 from hf_copt.core.events import Event, WindowEvent
 from hf_copt.core.trace import CoptTrace
-from hf_copt.core.window_config import DEFAULT_KEEP_WINDOWS, WINDOW_OPTION_NAMES, resolve_window_config
+from hf_copt.core.window_config import WINDOW_OPTION_NAMES, resolve_window_config
 from hf_copt.engine.call.support import position_limit
 
 # It says nothing of the question, or every window would predict the question well.
 INSTRUCTION = "Read the text and answer the question after it."
 DEFAULT_WINDOW_SIZE = 512
-DEFAULT_OVERLAP = 32
 
 
 class Passage(TypedDict):
@@ -48,25 +48,34 @@ def check_document(document: object, options: Mapping[str, Any]) -> None:
 
 
 def document_options(backend: TransformersBackend, document: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """What `generate` needs beside `options`: the document, and defaults that suit a person who is waiting."""
+    """What `generate` needs beside `options`: the document, and defaults that suit a person who is waiting.
+
+    Nothing is dropped of a document that fits the model's positions, unless `options` ask for windows.
+    """
     stored = getattr(backend.model.generation_config, "parallel_comp_config", None)
     flat = {name: options.get(name) for name in WINDOW_OPTION_NAMES}
     config = resolve_window_config(stored, options.get("parallel_comp_config"), flat)
+    positions, length = position_limit(backend.model), len(tokenise(backend.tokenizer, document))
     extra: dict[str, Any] = {"document": document}
-    if "max_new_tokens" not in options and "max_length" not in options:
-        extra["max_new_tokens"] = min(DEFAULT_MAX_NEW_TOKENS, position_limit(backend.model) // 4)
+    budget = min(DEFAULT_MAX_NEW_TOKENS, positions // 4)
     if config.window_size is None:
-        # A document that the kept windows would hold anyway is better read whole.
-        length = len(backend.tokenizer.encode(document, verbose=False)) + 2
-        whole = length <= DEFAULT_WINDOW_SIZE * (config.keep_windows or DEFAULT_KEEP_WINDOWS)
-        extra["window_size"] = length if whole else DEFAULT_WINDOW_SIZE
-    if config.window_overlap is None:
-        extra["window_overlap"] = min(DEFAULT_OVERLAP, (config.window_size or DEFAULT_WINDOW_SIZE) // 4)
+        held = positions if config.keep_windows is None else DEFAULT_WINDOW_SIZE * config.keep_windows
+        if length > min(held, positions):
+            extra["window_size"] = DEFAULT_WINDOW_SIZE
+        else:
+            # The default window takes all the room. If the reply's share leaves too little for one, none is dropped.
+            extra["keep_windows"] = config.keep_windows or length
+            budget = min(budget, max(budget // 4, (positions - length) // 3))
+    if "max_new_tokens" not in options and "max_length" not in options:
+        extra["max_new_tokens"] = budget
     return extra
 
 
 class Reading:
-    """An `on_event=` callback. It shows progress on a terminal, and writes the kept passages to `stream`."""
+    """An `on_event=` callback. It shows progress on a terminal, and writes the kept passages to `stream`.
+
+    If nothing was dropped, one line says so instead.
+    """
 
     def __init__(self, backend: TransformersBackend, prompt: list[int], stream: TextIO | None) -> None:
         self._tokenizer, self._prompt, self._stream = backend.tokenizer, prompt, stream
@@ -86,6 +95,13 @@ class Reading:
             if window.kept:
                 text = str(self._tokenizer.decode(self._prompt[slice(*window.span)])).strip()
                 self.passages.append(Passage(window=number, loss=window.loss, text=text))
-                if self._stream is not None:
-                    heading = f"Passage {number} of {event.total} (loss {window.loss:.3f})"
-                    print(heading, printable(text), sep="\n", end="\n\n", file=self._stream, flush=True)
+        if self._stream is not None:
+            print(self._summary(event.total), end="\n\n", file=self._stream, flush=True)
+
+    def _summary(self, total: int) -> str:
+        if len(self.passages) == total:
+            return "The answer draws on the whole document."
+        return "\n\n".join(
+            f"Passage {passage['window']} of {total} (loss {passage['loss']:.3f})\n{printable(passage['text'])}"
+            for passage in self.passages
+        )

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from hf_copt.core.formats.vocabulary import PARTIAL_CHARACTER, Vocabulary
+from hf_copt.core.window_config import DEFAULT_OVERLAP
 from hf_copt.engine.call.request import Request
 
 
@@ -20,6 +21,7 @@ class Layout:
     question: list[int]
     columns: list[int]
     chunks: list[tuple[int, int]]
+    overlap: int  # how many tokens each chunk shares with the next
 
     def columns_needed(self) -> int:
         """The length of the cache if every window is kept."""
@@ -83,10 +85,12 @@ def lay_out(request: Request, limit: int, reserve: int) -> list[Layout]:
                 f"({len(question)}) and the new tokens ({reserve}) exceed the model's {limit} positions. {remedy}, or "
                 "lower `max_new_tokens` (under CopT, also `draft_max_new_tokens`)."
             )
-        overlap = request.window_config.window_overlap or 0
+        if (overlap := request.window_config.window_overlap) is None:
+            overlap = min(DEFAULT_OVERLAP, size // 4)
         if overlap >= size and len(document) > size:
             raise ValueError(f"`window_overlap` ({overlap}) must be less than a window ({size} tokens). Lower it.")
-        layouts.append(Layout(prefix, document, question, columns[1], cut_windows(len(document), size, overlap)))
+        chunks = cut_windows(len(document), size, overlap)
+        layouts.append(Layout(prefix, document, question, columns[1], chunks, overlap))
     return layouts
 
 

@@ -161,7 +161,7 @@ class _Encoder:
         layout, config = self._layout, self._config
         # A window that ends in half a fact predicts the question well, and would beat the neighbour that has it whole.
         # So the question sees no margin that lies nearer to another window's middle. Its first token follows one.
-        margin = (config.window_overlap or 0) // 2 if len(layout.chunks) > 1 and len(layout.question) > 1 else 0
+        margin = layout.overlap // 2 if len(layout.chunks) > 1 and len(layout.question) > 1 else 0
         ranked = layout.question[bool(margin) :][-(config.rank_tokens or len(layout.question)) :]
         targets = torch.tensor(ranked, device=self._device)
         evict = config.capacity is not None and config.eviction != "stage"

@@ -20,8 +20,8 @@ OUTPUTS = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits"
 
 
 def generate(model, ids=IDS, **options):
-    settings = {"custom_generate": "parallel_comp", "document_span": SPAN, "window_size": 12, **OUTPUTS}
-    return model.generate(ids, **settings | options)
+    settings = {"custom_generate": "parallel_comp", "document_span": SPAN, "window_size": 12, "window_overlap": 0}
+    return model.generate(ids, **settings | OUTPUTS | options)
 
 
 def assert_same_logits(first, second):
@@ -211,6 +211,7 @@ def test_a_pipeline_names_the_document_by_its_text():
     model, tokenizer = load("qwen3")
     pipe, events = pipeline("text-generation", model=model, tokenizer=tokenizer), []
     options = {"window_size": 4, "max_new_tokens": 8, "do_sample": False, "custom_generate": hf_copt.parallel_comp}
+    options |= {"window_overlap": 0}
     chat, document = [{"role": "user", "content": HARD}], " a 0 b 7 c 4 d 3"
     (result,) = pipe(chat, document=document, return_tensors=True, on_event=events.append, **options)
     direct = model.generate(**document_inputs(tokenizer, chat, document), **options)
@@ -262,6 +263,17 @@ def test_overlapping_windows_are_even_and_cover_the_document():
         lengths = [stop - start for start, stop in chunks]
         assert (chunks[0][0], chunks[-1][1]) == (0, length) and min(lengths) + 1 >= max(lengths) <= size
         assert all(stop - start == overlap for (_, stop), (start, _) in itertools.pairwise(chunks))
+
+
+@pytest.mark.parametrize(("size", "fact"), [(48, 12), (128, 32), (400, 64)])
+def test_by_default_a_fact_lies_whole_in_some_window_wherever_it_stands(size, fact):
+    ids = torch.randint(2, 140, (1, 610), generator=torch.Generator().manual_seed(0))
+    options = {"document_span": (4, 600), "window_size": size, "window_overlap": None, "max_new_tokens": 1}
+    spans = [
+        window.span for window in generate(family("Llama", max_position_embeddings=512), ids, **options).windows[0]
+    ]
+    assert len(spans) > 1
+    assert all(any(start <= at and at + fact <= stop for start, stop in spans) for at in range(4, 601 - fact))
 
 
 def test_the_overlap_reaches_the_windows_and_must_be_less_than_one():
