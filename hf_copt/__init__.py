@@ -1,22 +1,29 @@
 """CopT for Hugging Face transformers. Importing this package makes `custom_generate="copt"` work."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from hf_copt.api.bounded import BoundedResult, generate_bounded
-from hf_copt.api.documents import document_inputs
-from hf_copt.api.plugin import Strategy, register
-from hf_copt.core.config import CoptConfig
-from hf_copt.core.events import ChunkEvent, TokenEvent, TraceEvent, TraceRecorder, VerdictEvent, WindowEvent
-from hf_copt.core.formats.format import ThinkingFormat
-from hf_copt.core.gates import Draft
-from hf_copt.core.share import ThinkShare
-from hf_copt.core.trace import CoptTrace, Window
-from hf_copt.core.window_config import ParallelCompConfig
-from hf_copt.engine.cache.int8 import Int8Cache, cache_memory_bytes
-from hf_copt.engine.call.output import CoptOutput
-from hf_copt.engine.decoding.guard import GenerationGuard
-from hf_copt.engine.prefill.prompt_cache import PromptCache
+# The command reads its flags before it waits for torch, and then runs this file again.
+if not getattr(sys.modules.get("hf_copt_command"), "reading_flags", False):
+    from hf_copt.api.bounded import BoundedResult, generate_bounded
+    from hf_copt.api.documents import document_inputs
+    from hf_copt.api.plugin import Strategy, register
+    from hf_copt.core.config import CoptConfig
+    from hf_copt.core.events import ChunkEvent, TokenEvent, TraceEvent, TraceRecorder, VerdictEvent, WindowEvent
+    from hf_copt.core.formats.format import ThinkingFormat
+    from hf_copt.core.gates import Draft
+    from hf_copt.core.share import ThinkShare
+    from hf_copt.core.trace import CoptTrace, Window
+    from hf_copt.core.window_config import ParallelCompConfig
+    from hf_copt.engine.cache.int8 import Int8Cache, cache_memory_bytes
+    from hf_copt.engine.call.output import CoptOutput
+    from hf_copt.engine.decoding.guard import GenerationGuard
+    from hf_copt.engine.prefill.prompt_cache import PromptCache
+
+    copt = Strategy("copt")
+    parallel_comp = Strategy("parallel_comp")
+    register()
 
 # The commands' functions are imported on first use, so that `import hf_copt` pays only for the engine.
 _COMMANDS = {
@@ -81,8 +88,3 @@ __all__ = [
     "parallel_comp",
     "push_recipe",
 ]
-
-copt = Strategy("copt")
-parallel_comp = Strategy("parallel_comp")
-
-register()

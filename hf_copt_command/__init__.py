@@ -1,23 +1,28 @@
-"""The `hf-copt` entry point. It is outside `hf_copt`, whose import takes seconds, so that Ctrl-C is clean then too."""
+"""The private entry point of `hf-copt`.
 
+Importing `hf_copt` loads torch, which takes seconds. This module is outside that package, so that it can have the
+command line read first: help and a mistyped flag are answered at once, and Ctrl-C is clean from the start.
+"""
+
+import importlib
 import sys
-from importlib.util import find_spec, module_from_spec
+
+# While this is true, `hf_copt/__init__.py` leaves out the engine.
+reading_flags = False
 
 
 def main() -> int:
+    global reading_flags
     try:
-        if {"-h", "--help", "--help-all"} & set(sys.argv) and "--" not in sys.argv:
-            skip_engine()
-        from hf_copt.cli.main import main as run
+        reading_flags = True
+        try:
+            from hf_copt.cli.main import parse, run
 
-        return run()
+            args = parse(sys.argv[1:])
+        finally:
+            reading_flags = False
+        importlib.reload(sys.modules["hf_copt"])
+        return run(args)
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-
-
-def skip_engine() -> None:
-    """Let the package's modules be imported without its `__init__`, which imports torch. Help needs no engine."""
-    if spec := find_spec("hf_copt"):
-        package = sys.modules["hf_copt"] = module_from_spec(spec)
-        vars(package)["__version__"] = "unknown"  # Some commands import it, though no help shows it.

@@ -5,13 +5,16 @@ import json
 from pathlib import Path
 from typing import Any
 
-from hf_copt.benchmarks.models import SHAPES
-from hf_copt.benchmarks.run import CACHES, DEFAULT_MODEL, MODES, bench
 from hf_copt.cli.flags import given, read_text
 from hf_copt.common.defaults import DTYPES
 from hf_copt.common.terminal import printable
 from hf_copt.core.gates import GATES
-from hf_copt.engine.cache.int8_store import GRANULARITIES
+
+# The modules that define these import torch. A test keeps the two in step.
+MODES = ("decode", "prefix", "chat", "questions", "document", "lookup", "int8", "vllm")
+SHAPES = ("dense", "hybrid", "sliding", "wide-vocabulary", "qwen3-8b")
+CACHES = ("dynamic", "static", "int8")
+GRANULARITIES = ("token", "head", "channel")
 
 EXAMPLES = """examples:
   hf-copt bench --batch-size 8
@@ -47,7 +50,7 @@ _COUNTS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     parser.add_argument("--mode", choices=MODES, default="decode", help="what to measure (decode)")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name or a folder")
+    parser.add_argument("--model", help="a Hub name or a folder")
     parser.add_argument(
         "--random-weights",
         action="store_true",
@@ -76,6 +79,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from hf_copt.benchmarks.run import bench
+
     settings = given(args, "json", "text")
     if args.text is not None:
         settings["text"] = read_text(args.text)

@@ -6,7 +6,6 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 
-from hf_copt.api.interactive.ask import chat
 from hf_copt.cli.flags import add_generation_flags, add_lookup_flag, add_model_flags, given
 
 EXAMPLES = """Each line is one turn. /exit, Ctrl-D or Ctrl-C ends the chat.
@@ -26,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from hf_copt.api.interactive.ask import chat
+
     options = given(args, "json", "no_prompt_cache")
     if args.no_prompt_cache:
         options["prompt_cache"] = None

@@ -7,9 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from hf_copt.cli.help import Parser
+from hf_copt.common.notices import show_warnings_plainly
 from hf_copt.common.terminal import printable
 
-# Each names a module of this package with `add_arguments(parser)` and `run(args)`.
+# Each names a module of this package with `add_arguments(parser)` and `run(args)`, which may return an exit status.
+# Only `run` imports torch, so that help is quick.
 COMMANDS = {
     "ask": "answer one question, showing the draft, the verdict and the thinking",
     "chat": "hold a conversation",
@@ -23,7 +25,10 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run `hf-copt` with `argv`, and return its exit status."""
-    argv = list(sys.argv[1:] if argv is None else argv)
+    return run(parse(list(sys.argv[1:] if argv is None else argv)))
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="hf-copt", description="Draft first, think only when needed.")
     parser.add_argument("--help-all", action="help", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(dest="command", required=True, parser_class=Parser)
@@ -38,14 +43,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.vllm_flags = others
     elif others:
         parser.error(f"unrecognized arguments: {' '.join(others)}")
+    return args
+
+
+def run(args: argparse.Namespace) -> int:
+    show_warnings_plainly(f"hf-copt {args.command}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the locale cannot spell.
     try:
-        args.run(args)
+        return args.run(args) or 0
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
     except (ValueError, OSError, ImportError, MemoryError) as error:
         print(printable(f"hf-copt {args.command}: error: {error}"), file=sys.stderr)
         return 2
-    return 0
