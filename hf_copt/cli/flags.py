@@ -9,54 +9,24 @@ from typing import Any
 
 from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS, DTYPES
 from hf_copt.common.functions import load_function
-from hf_copt.core.config import DEFAULTS
-from hf_copt.core.formats.families import FORMATS
-from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
-from hf_copt.core.gates import GATES
-from hf_copt.core.presets import PRESETS
+from hf_copt.core.config import OPTIONS
 
 
-def switch_or_number(text: str) -> bool | float | str:
-    """`true`, `false`, `auto` or a number, which is whole if it is written so."""
-    if text.lower() == "auto":
-        return "auto"
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    return int(text) if text.isdecimal() else float(text)
+def _plain(markdown: str) -> str:
+    return re.sub(r'`"?|"`', "", markdown).replace("%", "%%")
 
 
-_SWITCH = {"nargs": "?", "const": True, "type": switch_or_number}
+def _summary(sentences: str) -> str:
+    first = _plain(sentences.split(". ")[0].removesuffix("."))
+    return first[0].lower() + first[1:]
+
+
+# The arguments of `add_argument` for each option that has a flag. Its help is the first sentence of the option's.
 COPT_FLAGS: dict[str, dict[str, Any]] = {
-    "gate": {"metavar": "NAME", "help": f"the draft's score: {', '.join(GATES)}, or a function as FILE.py:NAME"},
-    "tau_a": {"type": float, "metavar": "X", "help": "reject a draft whose score is above this"},
-    "tau_r": {"type": float, "metavar": "X", "help": "show the draft after a chunk whose score is below this"},
-    "preset": {"metavar": "NAME|FILE", "help": f"fast, auto, a file from `hf-copt calibrate`, or {', '.join(PRESETS)}"},
-    "draft_max_new_tokens": {"type": int, "metavar": "N", "help": "reject a draft of this length; 0 for no cap"},
-    "early_exit": {**_SWITCH, "metavar": "P", "help": "close thinking once the model has its answer; lower is sooner"},
-    "early_exit_text": {
-        "type": json.loads,
-        "metavar": "JSON",
-        "help": f"other words for: {', '.join(EARLY_EXIT_TEXT)}",
-    },
-    "wrap_up": {"action": argparse.BooleanOptionalAction, "help": "end a capped thought with a last sentence"},
-    "hedge": {**_SWITCH, "metavar": "N", "help": "think beside the draft, at once or after N draft tokens"},
-    "draft": {"action": argparse.BooleanOptionalAction, "help": "--no-draft thinks at once"},
-    "give_up": {"type": float, "metavar": "X", "help": "reject a long draft once its running score is above this"},
-    "judge_after": {"type": int, "metavar": "N", "help": "judge a draft by its first N tokens, and stream the rest"},
-    "max_thinking_tokens": {"type": int, "metavar": "N", "help": "close thinking after this many tokens"},
-    "min_answer_tokens": {"type": int, "metavar": "N", "help": "the room that thinking must leave for the answer"},
-    "ensure_answer": {"action": argparse.BooleanOptionalAction, "help": "keep room for an answer"},
-    "show_draft": {"choices": ("adaptive", "never"), "help": "whether thinking may see a rejected draft"},
-    "task_type": {"choices": ("default", "math"), "help": "math ends the reply when thinking closes"},
-    "thinking_format": {"metavar": "NAME", "help": f"one of {', '.join(FORMATS)} (default: detected)"},
-    "end_of_thinking_text": {"metavar": "TEXT", "help": "the marker that skips thinking"},
-    "restart_think_text": {"metavar": "TEXT", "help": "the marker that opens thinking"},
-    "restart_end_think_text": {"metavar": "TEXT", "help": "the marker that closes thinking"},
-    "self_check_text": {"metavar": "TEXT", "help": "the question with which the model checks its draft"},
-    "self_check_answers": {"nargs": 2, "metavar": ("YES", "NO"), "help": "the words that it replies with"},
-    "record_gates": {"nargs": "+", "metavar": "NAME", "help": "more gates to score the draft with, for the trace"},
+    name: {**option.values.flag, "help": _summary(option.help)}
+    for name, option in OPTIONS.items()
+    if option.values.flag is not None
 }
-_BY_GATE = ("tau_a", "show_draft")
 
 
 class TemplateArgument(argparse.Action):
@@ -114,8 +84,7 @@ def add_copt_flags(parser: argparse.ArgumentParser, without: Collection[str] = (
     group = parser.add_argument_group("CopT")
     for name, flag in COPT_FLAGS.items():
         if name not in without:
-            condition = " with kappa" if name in _BY_GATE else ""
-            default = f" (default: {DEFAULTS[name]}{condition})" if name in DEFAULTS else ""
+            default = f" (default: {_plain(OPTIONS[name].default_text)})"
             group.add_argument(f"--{name.replace('_', '-')}", **flag | {"help": flag["help"] + default})
 
 

@@ -21,12 +21,6 @@ def sampling_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {"do_sample": sampled, **active}
 
 
-def check_calibrated_for(value: object) -> None:
-    kinds = {"model": str, "sampling": dict}
-    if not (isinstance(value, dict) and all(isinstance(part, kinds.get(name, ())) for name, part in value.items())):
-        raise ValueError(f"`calibrated_for` is {value!r}. Leave it out: a calibration file sets it.")
-
-
 def warn_of_other_use(calibrated_for: Mapping[str, Any] | None, model_name: str, settings: Mapping[str, Any]) -> None:
     """Warn, once for each difference, if a calibration was made with another model or other sampling.
 

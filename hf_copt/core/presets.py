@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hf_copt.core.validation import suggestion
 
@@ -22,15 +23,69 @@ PRESETS: dict[str, dict[str, Any]] = {
     "gpqa": {"gate": "kappa", "tau_a": 1.0, "tau_r": 0.6},
     "agent": {"gate": "kappa", "tau_a": 1.5, "tau_r": 0.0, "draft_max_new_tokens": 512},
 }
+NAMES = (FAST, AUTO, *PRESETS)
 # By the name of a checkpoint or of a quantised copy. A fine-tune has other scores, and must not match.
 KNOWN_MODELS: dict[str, dict[str, Any]] = {
     "SmolLM3-3B": {"gate": "mixed", "tau_a": 0.3},  # docs/results.md tells how this was chosen
     "Qwen3-8B": PRESETS["math500"],
 }
-# What `fast` adds to a gate. docs/results.md tells how these were chosen.
-FAST_OPTIONS: dict[str, Any] = {"draft_max_new_tokens": 450, "hedge": AUTO, "early_exit": True, "wrap_up": True}
+# What `fast` adds to a gate. docs/results.md tells how these were chosen. The first two change no greedy reply, and
+# the back end uses each only where it pays.
+_FREE_SAVINGS: dict[str, Any] = {"hedge": AUTO, "auto_lookup": True}
+_EXITS: dict[str, Any] = {"early_exit": True, "wrap_up": True}
+FAST_OPTIONS: dict[str, Any] = {**_FREE_SAVINGS, **_EXITS, "draft_max_new_tokens": 450}
+# These cost accuracy, and a calibration leaves out those that were off when its risk was bounded.
+_BOUNDED = ("early_exit", "give_up", "judge_after", "draft", "draft_max_new_tokens")
 CANNOT_SKIP_THINKING = re.compile("R1-Distill", re.IGNORECASE)
 _QUANTISED = r"(?:[-_.](?:fp8|awq|gptq|int[48]|bnb|[48]bit|bf16|w\d+a\d+))*"
+
+_noticed: set[str] = set()
+
+
+class Model(NamedTuple):
+    """Its Hub name or folder, and whether its tokenizer can spell the self-check's and the early exit's questions."""
+
+    name: str
+    can_self_check: bool
+    can_exit_early: bool
+
+
+def model_preset(preset: str, given: Mapping[str, Any], model: Model, advise: bool) -> dict[str, Any]:
+    """What `"auto"` or `"fast"` sets for this model, beneath the options that were `given`."""
+    if preset != FAST:
+        return _best_gate(preset, given, model, advise)
+    fast = {name: value for name, value in FAST_OPTIONS.items() if model.can_exit_early or name not in _EXITS}
+    drafts = given.get("draft", not CANNOT_SKIP_THINKING.search(short_name(model.name)))
+    return fast | (_best_gate(preset, given, model, advise) if drafts else {"gate": "logprob", "draft": False})
+
+
+def _best_gate(preset: str, given: Mapping[str, Any], model: Model, advise: bool) -> dict[str, Any]:
+    if {"gate", "tau_a"} <= given.keys():
+        return {}
+    # The paper's gate is known for a model only by its authors' word, and saved next to nothing where measured.
+    if (known := known_preset(model.name)) and not (preset == FAST and known["gate"] == "kappa"):
+        return known
+    gate = "mixed" if model.can_self_check else "logprob"
+    if advise and not {"gate", "tau_a"} & given.keys() and model.name not in _noticed:
+        _noticed.add(model.name)
+        warnings.warn(
+            f"preset={preset!r} has no calibration for {model.name or 'this model'}, so it uses gate={gate!r} with "
+            "its default threshold. `hf-copt calibrate` finds the gate and the threshold for your prompts.",
+            stacklevel=2,
+        )
+    return {"gate": gate}
+
+
+def decided_by(preset: object, gate_is_given: bool = False) -> tuple[str, ...]:
+    """The options that this preset may set once the model is known."""
+    of_gate = ("gate", "tau_a", "tau_r") if preset in BY_MODEL and not gate_is_given else ()
+    return (*of_gate, *(FAST_OPTIONS if preset == FAST else ()))
+
+
+def beneath_calibration(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What is left of earlier `options` when a calibration follows: nothing that would undo its bound on the risk."""
+    kept = {name: value for name, value in options.items() if name not in ("preset", *_BOUNDED)}
+    return _FREE_SAVINGS | kept if options.get("preset") == FAST else kept
 
 
 def short_name(model_name: str) -> str:
@@ -48,14 +103,16 @@ def known_preset(model_name: str) -> dict[str, Any] | None:
     return None
 
 
-def load_preset(preset: object, option_names: Iterable[str]) -> dict[str, Any]:
+def preset_or_file(name: str, value: object) -> object:
+    if value not in NAMES and not (isinstance(value, str | os.PathLike) and Path(value).is_file()):
+        raise ValueError(f"`{name}` {value!r} is neither a preset's name nor a file. {suggestion(value, NAMES)}")
+    return value
+
+
+def load_preset(preset: str | os.PathLike[str], option_names: Iterable[str]) -> dict[str, Any]:
     """The options that a named preset or a calibration file sets. Those `BY_MODEL` set none yet."""
-    if isinstance(preset, str) and (preset in PRESETS or preset in BY_MODEL):
-        return dict(PRESETS.get(preset, {}))
-    if not isinstance(preset, str | os.PathLike) or not Path(preset).is_file():
-        raise ValueError(
-            f"`preset` {preset!r} is neither a preset's name nor a file. {suggestion(preset, [*BY_MODEL, *PRESETS])}"
-        )
+    if preset in NAMES:
+        return dict(PRESETS.get(str(preset), {}))
     data = read_calibration(Path(preset))
     return {name: data[name] for name in option_names if name != "preset" and data.get(name) is not None}
 
@@ -76,6 +133,14 @@ def read_calibration(path: Path) -> dict[str, Any]:
             f"`preset` {path} has format_version {data['format_version']!r}, and this hf-copt reads up to "
             f"{CALIBRATION_VERSION}. Upgrade hf-copt."
         )
+    settings = _section(data, "settings")
     # Version 1 had no other gate, and named its model only among the settings of its run.
-    model = settings.get("model") if isinstance(settings := data.get("settings"), dict) else None
-    return {"gate": "kappa", "calibrated_for": model and {"model": model}, **data}
+    implied = {"gate": "kappa", "calibrated_for": (model := settings.get("model")) and {"model": model}}
+    # Whether these pay depends on the machine, so a run records them only through the name of its preset.
+    asked = _section(settings, "copt")
+    savings = _FREE_SAVINGS if asked.get("preset") == FAST else {}
+    return implied | savings | data | {name: asked[name] for name in _FREE_SAVINGS if name in asked}
+
+
+def _section(data: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return section if isinstance(section := data.get(name), dict) else {}

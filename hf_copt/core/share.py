@@ -40,6 +40,13 @@ class ThinkShare:
         standing = min(len(ranked), round((1 - wanted) * len(ranked)))
         return ranked[standing - 1] if standing > 0 else -math.inf
 
+    def _snapshot(self, share: float) -> "ThinkShare":
+        """One that aims at `share`, and starts from a copy of this one's history."""
+        other = ThinkShare(share)
+        with self._lock:
+            other._recent, other._owed = {gate: recent.copy() for gate, recent in self._recent.items()}, self._owed
+        return other
+
     def _count(self, thinks: bool) -> None:
         with self._lock:
             # Bounded, or a long stretch of drafts that no threshold decides would be paid back for as long.
@@ -51,12 +58,6 @@ class ThinkShare:
     def __deepcopy__(self, memo: Any) -> "ThinkShare":
         """Configs are copied at every call, and must go on sharing the history."""
         return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
 
 
 def is_share(value: object) -> bool:

@@ -71,9 +71,6 @@ class CoptTrace:
     hedged_tokens: int = 0
     dropped_tokens: int = 0
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_migrated(state))
-
     @property
     def completed(self) -> bool:
         """Whether the row came to its own end, rather than being cut off."""

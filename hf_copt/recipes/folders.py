@@ -9,18 +9,14 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from hf_copt.api.saving import check_storable
+from hf_copt.api.saving import OPTION_GROUPS, check_storable
 from hf_copt.common.writing import replacing
-from hf_copt.core.config import OPTION_NAMES, resolve_config
+from hf_copt.core.config import OPTION_NAMES
 from hf_copt.core.validation import suggestion
-from hf_copt.core.window_config import WINDOW_OPTION_NAMES, resolve_window_config
+from hf_copt.core.window_config import WINDOW_OPTION_NAMES
 from hf_copt.recipes.contents import CARD, FOLDER, changes, model_card
 
 SETTINGS = "generation_config.json"
-_OPTION_GROUPS: dict[str, tuple[tuple[str, ...], Any]] = {
-    "copt_config": (OPTION_NAMES, resolve_config),
-    "parallel_comp_config": (WINDOW_OPTION_NAMES, resolve_window_config),
-}
 
 
 def build_recipe(directory: str | os.PathLike[str]) -> str:
@@ -63,7 +59,7 @@ def attach_recipe(model_dir: str | os.PathLike[str], **options: Any) -> dict[str
     _install(root / FOLDER)
     if after != before:
         _write(root / SETTINGS, (json.dumps(after, indent=2) + "\n").encode())
-    return {key: after[key] for key in _OPTION_GROUPS if key in after}
+    return {key: after[key] for key in OPTION_GROUPS if key in after}
 
 
 def _read_settings(root: Path) -> dict[str, Any]:
@@ -82,18 +78,15 @@ def _read_settings(root: Path) -> dict[str, Any]:
 
 
 def _with_options(settings: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    known = (*_OPTION_GROUPS, *OPTION_NAMES, *WINDOW_OPTION_NAMES)
+    known = (*OPTION_GROUPS, *OPTION_NAMES, *WINDOW_OPTION_NAMES)
     for name in options:
         if name not in known:
             raise ValueError(f"There is no option `{name}` to store. {suggestion(name, known)}")
     result = dict(settings)
-    for key, (names, resolve) in _OPTION_GROUPS.items():
+    for key, (names, resolve) in OPTION_GROUPS.items():
         stored, given = ((source.get(key), _pick(source, names)) for source in (settings, options))
         if merged := resolve(*given, stored=stored).to_dict():
             check_storable(merged)
-            # A stored threshold is kappa's unless a gate is named, and earlier releases refuse that name.
-            if merged.get("gate") == "kappa" and "preset" not in merged:
-                del merged["gate"]
             # An option that the file has at its top level outranks the group, so it has to agree with it.
             result |= {key: merged} | _pick(merged, tuple(settings))
             result = {name: value for name, value in result.items() if name not in names or name in merged}

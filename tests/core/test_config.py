@@ -1,15 +1,16 @@
 """Which gate and threshold are in force."""
 
 import json
-from dataclasses import replace
+from dataclasses import FrozenInstanceError, replace
 
 import pytest
 from scripted import byte_tokenizer
 
 from hf_copt import CoptConfig
+from hf_copt.core.config import OPTIONS, resolve_config
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import accepts
-from hf_copt.core.in_force import config_for
+from hf_copt.core.in_force import config_for, options_in_force
 
 INF, NAN = float("inf"), float("nan")
 
@@ -78,3 +79,50 @@ def test_a_calibration_of_a_function_needs_that_function(tmp_path):
 )
 def test_accepts(score, threshold, stands):
     assert accepts(score, threshold) is stands
+
+
+def calibration(folder, asked, **options):
+    """A file whose run was asked for these options."""
+    data = {"format_version": 3, "gate": "logprob", "tau_a": 0.1, "settings": {"model": "m", "copt": asked}}
+    (path := folder / "calibration.json").write_text(json.dumps(data | options))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("asked", "savings"),
+    [
+        ({"preset": "fast"}, ("auto", True)),
+        ({"preset": "fast", "hedge": False, "auto_lookup": False}, (False, False)),
+        ({"hedge": "auto"}, ("auto", None)),
+        ({"preset": "auto"}, (None, None)),
+    ],
+)
+def test_a_calibration_keeps_the_savings_of_its_run(tmp_path, asked, savings):
+    config = resolve_config(json.loads(json.dumps(CoptConfig(preset=calibration(tmp_path, asked)).to_dict())))
+    assert (config.hedge, config.auto_lookup) == savings
+
+
+@pytest.mark.parametrize("earlier", [{"preset": "fast"}, {"early_exit": 0.1, "give_up": 0.2, "hedge": "auto"}])
+def test_stored_options_cannot_undo_a_calibrations_bound(tmp_path, earlier):
+    stored, vocabulary = [earlier | {"max_thinking_tokens": 9}], Vocabulary(byte_tokenizer())
+    config = options_in_force("m", vocabulary, [{"preset": calibration(tmp_path, {})}], stored)
+    assert (config.tau_a, config.early_exit, config.give_up, config.draft_max_new_tokens) == (0.1, None, None, 1024)
+    assert (config.hedge, config.max_thinking_tokens) == ("auto", 9)
+
+
+def test_a_change_is_checked_and_options_in_force_take_none():
+    config = CoptConfig()
+    config.gate = "entropy"
+    with pytest.raises(ValueError, match="`tau_r` must be a number"):
+        config.tau_r = "high"
+    resolved = resolve_config(config)
+    assert (resolved.gate, resolved.tau_a) == ("entropy", 0.4)
+    with pytest.raises(FrozenInstanceError):
+        resolved.tau_a = 1.0
+
+
+@pytest.mark.parametrize("option", OPTIONS.values(), ids=OPTIONS)
+def test_an_option_has_help_in_sentences_and_refuses_a_wrong_value_by_name(option):
+    assert option.help[0].isupper() and option.help.endswith(".")
+    with pytest.raises((TypeError, ValueError), match=f"`{option.name}`"):
+        CoptConfig(**{option.name: object()})

@@ -1,7 +1,6 @@
 """`ThinkShare` on streams of scores."""
 
 import copy
-import pickle
 import random
 
 import pytest
@@ -9,6 +8,7 @@ from transformers import GenerationConfig
 
 from hf_copt import CoptConfig, ThinkShare
 from hf_copt.core.gates import accepts
+from hf_copt.core.share import RECENT_SCORES
 
 
 def verdicts(share, scores):
@@ -33,7 +33,7 @@ def test_every_thousand_rows_think_as_often_as_asked(stream):
     rng, share = random.Random(0), ThinkShare(0.3)
     thought = list(verdicts(share, [STREAMS[stream](rng, step) for step in range(3000)]))
     assert all(250 <= sum(thought[first : first + 1000]) <= 350 for first in range(0, 3000, 1000))
-    assert len(pickle.dumps(share)) < 4000
+    assert sum(map(len, share._recent.values())) == RECENT_SCORES
 
 
 def test_it_is_the_most_doubtful_that_think():
@@ -43,10 +43,9 @@ def test_it_is_the_most_doubtful_that_think():
     assert sum(thinks == (score > 0.7) for thinks, score in zip(thought, scores, strict=True)) > 0.93 * len(scores)
 
 
-def test_a_copied_config_shares_the_history_and_a_pickled_one_works():
+def test_a_copied_config_shares_the_history():
     share = ThinkShare(0.3)
     assert copy.deepcopy({"tau_a": share})["tau_a"] is share
-    assert list(verdicts(pickle.loads(pickle.dumps(share)), [1.0])) == [False]
 
 
 @pytest.mark.parametrize("share", [0, 1, 30, "0.3", True, float("nan")])

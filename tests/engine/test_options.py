@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 
 import pytest
 import torch
@@ -184,3 +185,14 @@ def test_a_preset_file_that_is_no_calibration_is_refused(tmp_path, content, mess
     (tmp_path / "preset.json").write_text(content)
     with pytest.raises(ValueError, match=message):
         CoptConfig(preset=tmp_path / "preset.json")
+
+
+def test_under_transformers_serve_a_call_names_no_file(tmp_path, monkeypatch):
+    (tmp_path / "private.json").write_text('{"tau_a": "a private value"}')
+    monkeypatch.setitem(sys.modules, "transformers.cli", sys)
+    for name in ("private.json", "missing.json"):
+        named = {"preset": str(tmp_path / name)}
+        for options in (named, {"copt_config": named}, {"generation_config": GenerationConfig(**named)}):
+            with pytest.raises(ValueError, match="A request can only name a built-in `preset`"):
+                run("qwen3", [EASY], **options)
+    assert run("qwen3", [EASY], preset="gsm8k").traces[0].accepted

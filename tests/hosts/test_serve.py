@@ -96,3 +96,10 @@ def test_a_bad_option_and_a_client_that_leaves_do_not_harm_the_server(ask):
     with ask(HARD, stream=True) as stream:
         next(stream)
     assert ask(EASY).choices[0].message.content.strip() == run("qwen3", [EASY]).traces[0].answer
+
+
+def test_a_request_names_no_file(ask):
+    from openai import BadRequestError
+
+    with pytest.raises(BadRequestError, match="only name a built-in"):
+        ask(EASY, extra_body=options(copt_config={"preset": __file__}))

@@ -12,8 +12,8 @@ from testbed import HARD, encode, load
 from transformers import AutoModelForCausalLM, GenerationConfig, pipeline
 
 import hf_copt
+from hf_copt.cli.flags import COPT_FLAGS
 from hf_copt.cli.main import main
-from hf_copt.core.config import OPTION_NAMES
 from hf_copt.recipes import folders
 from hf_copt.recipes.contents import recipe_files
 
@@ -145,7 +145,7 @@ def test_attach_adds_to_the_settings_and_changes_nothing_else(folder):
     hf_copt.attach_recipe(folder, preset="agent", tau_a=torch.inf, window_size=64)
     stored = hf_copt.attach_recipe(folder, copt_config=hf_copt.CoptConfig(draft_max_new_tokens=7))
     assert stored == {
-        "copt_config": {"tau_a": "inf", "tau_r": 0.0, "draft_max_new_tokens": 7},
+        "copt_config": {"tau_a": "inf", "tau_r": 0.0, "draft_max_new_tokens": 7, "gate": "kappa"},
         "parallel_comp_config": {"window_size": 64},
     }
     assert settings(folder) == original | stored | {"_from_model_config": False, "tau_r": 0.0}
@@ -182,8 +182,8 @@ def test_attach_takes_every_option_as_a_flag_and_stores_a_calibrations_values(fo
     flags = [*flags_for(values), *lists, "--no-ensure-answer", "--preset", str(tmp_path / "calibration.json")]
     assert main(["recipe", "attach", str(folder), *flags]) == 0
     stored = GenerationConfig.from_pretrained(folder).copt_config
-    assert stored == values | {"tau_a": 0.25, "ensure_answer": False} | listed
-    assert {*stored, "preset", "gate", "calibrated_for"} == set(OPTION_NAMES)
+    assert stored == values | {"tau_a": 0.25, "ensure_answer": False, "gate": "kappa"} | listed
+    assert {*stored, "preset"} == set(COPT_FLAGS)
     assert json.dumps(stored) in capsys.readouterr().out
 
 

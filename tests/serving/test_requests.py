@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import sys
 from types import SimpleNamespace
 
@@ -36,6 +35,10 @@ def test_options_are_read_from_vllm_xargs_and_from_beside_it():
         ({"copt_tau_a": 1, "vllm_xargs": {"copt_tau_a": 2}}, "twice"),
         ({"extra_body": {"vllm_xargs": {"copt_tau_a": 2}}}, "top level"),
         ({"chat_template_kwargs": {"copt_enabled": False}}, "top level"),
+        ({"chat_template_kwargs": {"thinking_token_budget": 4}}, "'thinking_token_budget' has no effect there"),
+        ({"vllm_xargs": {"thinking_token_budget": 4}}, "top level"),
+        ({"extra_body": {"chat_template_kwargs": {"thinking_token_budget": 0}}}, "top level"),
+        ({"chat_template_kwargs": {"thinking_budget": "few"}}, "`thinking_budget` must be a whole number"),
         ({"copt_thinking_format": {"open_marker": "a", "close_marker": "b"}}, "one value"),
         ({"reasoning": {"effort": "much"}}, "reasoning_effort"),
     ],
@@ -54,11 +57,28 @@ def test_an_option_that_would_be_lost_is_refused(body, cause):
         ({"reasoning": {"summary": "auto"}, "thinking": {"type": "enabled", "budget_tokens": 2000}}, "medium"),
         ({"output_config": {"effort": "max"}, "thinking": {"type": "disabled"}}, "none"),
         ({"thinking_token_budget": 0}, "none"),
+        ({"chat_template_kwargs": {"thinking_budget": 0}}, "none"),
     ],
     ids=str,
 )
 def test_each_route_s_effort_is_read(body, effort):
     assert read_options(body).effort == effort
+
+
+@pytest.mark.parametrize(
+    ("body", "cap"),
+    [
+        ({"chat_template_kwargs": {"thinking_budget": 4}}, 4),
+        ({"chat_template_kwargs": {"reasoning_budget": 4, "max_thinking_tokens": 9}}, 4),
+        ({"thinking_budget": 4}, 4),
+        ({"reasoning": {"max_tokens": 4}}, 4),
+        ({"thinking_budget": 4, "copt_max_thinking_tokens": 9}, 9),
+        ({"chat_template_kwargs": {"thinking_budget": -1}}, None),
+    ],
+    ids=str,
+)
+def test_a_thinking_budget_by_another_name_caps_thinking(body, cap):
+    assert read_options(body).config.get("max_thinking_tokens") == cap
 
 
 def test_only_verdicts_that_a_request_had_no_say_in_move_the_share():
@@ -74,11 +94,11 @@ def test_only_verdicts_that_a_request_had_no_say_in_move_the_share():
     for number in range(100):
         event = VerdictEvent(0, number % 10 >= 3, "score", None, "logprob", number / 100)
         steering.count(event, read_options({"copt_max_thinking_tokens": 9}))
-    before = pickle.dumps(share)
+    before = repr(vars(share))
     assert (threshold(), threshold(reasoning_effort="low")) == pytest.approx((0.7, 0.85), abs=0.04)
     steering.count(VerdictEvent(0, False, "cap", None), read_options({"copt_draft_max_new_tokens": 1}))
     steering.count(VerdictEvent(0, True, "score", None, "logprob", 9.0), read_options({"reasoning_effort": "none"}))
-    assert pickle.dumps(share) == before
+    assert repr(vars(share)) == before
 
 
 def test_a_log_is_private_goes_on_after_a_cut_line_and_spoils_no_other_file(tmp_path):

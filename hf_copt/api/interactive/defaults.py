@@ -13,9 +13,7 @@ from hf_copt.engine.prefill.prompt_cache import PromptCache
 
 def savings(model: Any, options: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments of `generate` to add to `options`. One that is there already, even as `None`, keeps its value."""
-    # A recipe that has replaced the model's `generate` may be older than these arguments.
-    is_recipe = isinstance(model.generate, partial)
-    if is_recipe or has_inner_hooks(model) or wants_synced_steps(model, options.get("synced_gpus")):
+    if has_inner_hooks(model) or wants_synced_steps(model, options.get("synced_gpus")):
         return {}
     setting, added = partial(generation_setting, model, options), dict[str, Any]()
     given_cache = any(name in options for name in CACHE_NAMES)

@@ -1,12 +1,13 @@
 """CopT's options in force for one call of `generate`."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.in_force import options_in_force
-from hf_copt.core.presets import AUTO, FAST
+from hf_copt.core.presets import AUTO, NAMES
 from hf_copt.core.validation import generation_setting
 from hf_copt.engine.call.speed import LOOKUP_TOKENS, hedging_pays, lookup_pays
 
@@ -14,15 +15,36 @@ _LOOKUP = "prompt_lookup_num_tokens"
 
 
 def take_options(model: Any, kwargs: dict[str, Any], stored: list[Any], vocabulary: Vocabulary) -> CoptConfig:
-    """Remove CopT's options from a call's `kwargs`, and resolve them. Prompt lookup is added where a preset has it."""
-    *kept, together, flat = take_places(stored, kwargs, "copt_config", OPTION_NAMES)
+    """Remove CopT's options from a call's `kwargs`, and resolve them. Prompt lookup is added where they ask for it.
+
+    Args:
+        stored: The model's generation config, and then the call's if it has one.
+    """
+    places = take_places(stored, kwargs, "copt_config", OPTION_NAMES)
+    _refuse_files_of_clients(places[:2], places[2:])
+    config = options_in_force(model.name_or_path, vocabulary, places[-2:], places[:-2])
     prompts = len(kwargs["inputs" if "inputs" in kwargs else "input_ids"])
-    fast = resolve_config(together, flat, stored=kept).preset == FAST
-    if fast and generation_setting(model, kwargs, _LOOKUP) is None and lookup_pays(model, kwargs, prompts):
+    if (
+        config.auto_lookup
+        and generation_setting(model, kwargs, _LOOKUP) is None
+        and lookup_pays(model, kwargs, prompts)
+    ):
         kwargs.setdefault(_LOOKUP, LOOKUP_TOKENS)  # an explicit None stays
-    config = options_in_force(model.name_or_path, vocabulary, [together, flat], kept)
-    config.hedge = False if config.hedge == AUTO and not hedging_pays(model, kwargs, prompts) else config.hedge
+    if config.hedge == AUTO and not hedging_pays(model, kwargs, prompts):
+        config = resolve_config(config, {"hedge": False, "show_draft": config.show_draft})
     return config
+
+
+def _refuse_files_of_clients(of_model: Sequence[Any], of_call: Sequence[Any]) -> None:
+    """`transformers serve` hands a request's JSON to `generate`, where nothing else tells it from a program's call."""
+    if "transformers.cli" not in sys.modules:
+        return
+    allowed = [None, *NAMES, *(place.get("preset") for place in of_model if isinstance(place, Mapping))]
+    if any(isinstance(place, Mapping) and place.get("preset") not in allowed for place in of_call):
+        raise ValueError(
+            f"A request can only name a built-in `preset`: {', '.join(NAMES)}. To serve a calibration, store it with "
+            "the model: `hf-copt recipe attach MODEL_DIR --preset FILE`."
+        )
 
 
 def take_places(stored: list[Any], kwargs: dict[str, Any], key: str, names: Sequence[str]) -> list[Any]:
