@@ -4,9 +4,7 @@ import argparse
 
 from hf_copt.cli.data_flags import add_data_flags, announce
 from hf_copt.cli.flags import add_generation_flags, add_model_flags, given
-from hf_copt.evaluation.calibrating import calibrate
-from hf_copt.evaluation.calibration.choosing import COSTS, DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK
-from hf_copt.evaluation.reports.wording import calibration_text
+from hf_copt.common.defaults import COSTS, DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK
 
 EXAMPLES = """The data needs no answers: without them, the model's own thinking is the standard.
 
@@ -36,7 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    # These import torch, which `--help` should not wait for.
+    from hf_copt.evaluation.calibrating import calibrate
+    from hf_copt.evaluation.reports.wording import calibration_text
+
     calibration = calibrate(run=args.folder, **given(args, "folder"))
     usage = f" Use it as --preset {args.out}, or preset={args.out!r} in generate()."
-    usage = usage if calibration.get("pays", True) else ""
+    usage = usage if "think_share" in calibration or calibration["recommended"]["method"] == "copt" else ""
     announce(f"{calibration_text(calibration)}\n\nWrote {args.out}.{usage}", args.device)

@@ -7,11 +7,12 @@ from hf_copt.cli.data_flags import add_data_flags, announce
 from hf_copt.cli.flags import add_generation_flags, add_model_flags, given
 from hf_copt.evaluation.runs.settings import METHODS
 
-EXAMPLES = """After an interruption, the same command goes on where it stopped.
+EXAMPLES = """After an interruption, the same command goes on where it stopped. With no --model and no --data, it
+writes the report and the plot of a finished run again.
 
 examples:
   hf-copt eval --model Qwen/Qwen3-1.7B --data problems.csv --out run
-  hf-copt eval --model Qwen/Qwen3-1.7B --data problems.csv --out run --tau-a 0.2 0.4 0.8
+  hf-copt eval --out run --tau-a 0.2 0.4 0.8
   hf-copt eval --model Qwen/Qwen3-1.7B --data chats.jsonl --out chats --grader judge --group-by topic
   accelerate launch --multi_gpu -m hf_copt eval --model Qwen/Qwen3-8B --data openai/gsm8k --subset main --out gsm8k"""
 
@@ -20,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = EXAMPLES
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the results and the report")
     parser.add_argument("--group-by", metavar="COLUMN", help="give the table for each value of this column too")
-    add_model_flags(parser)
-    add_data_flags(parser, required=True)
+    add_model_flags(parser, required=False)
+    add_data_flags(parser, required=False)
     group = parser.add_argument_group("methods")
     methods = f"of {', '.join(METHODS)} (default: all; always and copt run in any case)"
     group.add_argument("--methods", nargs="+", metavar="NAME", help=methods)
@@ -41,5 +42,5 @@ def run(args: argparse.Namespace) -> None:
     from hf_copt.evaluation.reports.wording import summary_text
     from hf_copt.evaluation.runs.store import REPORT_FILE
 
-    summary = evaluate(**given(args))
+    summary = evaluate(**{"model": None, "data": None} | given(args))
     announce(f"{summary_text(summary)}\n\nReport: {Path(args.out) / REPORT_FILE}", args.device)

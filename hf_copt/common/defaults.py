@@ -3,4 +3,7 @@
 DEFAULT_MAX_NEW_TOKENS = 2048
 # By back end. vLLM schedules a batch itself, and needs many prompts to keep an accelerator busy.
 DEFAULT_BATCH_SIZES = {"transformers": 8, "vllm": 1024}
+DEFAULT_MAX_RISK = 0.02
+DEFAULT_CONFIDENCE = 0.95
+COSTS = ("tokens", "seconds")  # those that a calibration can minimise
 DTYPES = ("auto", "float32", "bfloat16", "float16")

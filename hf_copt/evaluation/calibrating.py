@@ -7,23 +7,20 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from hf_copt.common.defaults import COSTS, DEFAULT_CONFIDENCE, DEFAULT_MAX_RISK
 from hf_copt.common.prompting import ModelSource
 from hf_copt.core import share
 from hf_copt.core.config import gate_name
 from hf_copt.core.gates import GATES
 from hf_copt.core.presets import AUTO, MAX_CALIBRATION_BYTES
 from hf_copt.core.validation import one_of
-from hf_copt.evaluation.calibration.choosing import (
-    COSTS,
-    DEFAULT_CONFIDENCE,
-    DEFAULT_MAX_RISK,
-    choose_by_risk,
-    choose_by_share,
-)
+from hf_copt.evaluation.calibration.choosing import choose_by_risk, choose_by_share
 from hf_copt.evaluation.data.records import Data
 from hf_copt.evaluation.measures.outcomes import Drafts, Table
 from hf_copt.evaluation.measures.statistics import allowed_events, fewest_trials, upper_bound
+from hf_copt.evaluation.reports.conclusion import concluded
 from hf_copt.evaluation.reports.report import write_results
+from hf_copt.evaluation.runs.finished import finished, refuse_changes
 from hf_copt.evaluation.runs.log import read_log
 from hf_copt.evaluation.runs.plan import RunPlan, prepare
 from hf_copt.evaluation.runs.runner import complete
@@ -47,6 +44,7 @@ def calibrate(
 
     The risk is the share of prompts on which a draft or an early exit loses the answer of always thinking. The
     result's `pays` says whether CopT then costs less than always thinking, and `faster` whether it takes less time.
+    Its `recommended` names the cheapest method that is as good, which may be thinking off.
 
     Args:
         model, data, options: As for `evaluate`. The data needs no answers. With answers, `tau_r` may list values.
@@ -60,7 +58,7 @@ def calibrate(
         minimise: The cost that counts: `"tokens"` or `"seconds"`.
 
     Raises:
-        ValueError: If there are too few prompts for `max_risk`, or no threshold keeps within it.
+        ValueError: If there are too few prompts for `max_risk`, the grading failed, or no threshold keeps within it.
     """
     for name, value in (("max_risk", max_risk), ("confidence", confidence)):
         if not isinstance(value, Real) or not 1e-9 <= value <= 1 - 1e-9:
@@ -81,7 +79,7 @@ def calibrate(
             _check_enough(described["settings"], max_risk, confidence)
             _, calibration = choose_by_risk(Table(rows, described), described, gate, max_risk, confidence, minimise)
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_json(path, calibration)
+        write_json(path, concluded(calibration))
 
     if log is not None:
         if not (model is data is run is None) or minimise != "tokens":
@@ -90,10 +88,7 @@ def calibrate(
         choose(*read_log(Path(log), for_risk=think_share is None), gate)
     elif model is None and data is None and run is not None:
         gate = _only_gate(options, "a finished run")
-        if folder.description().get("graded_by", True) is None:
-            raise ValueError(f"The replies in {folder.path} are not graded yet. Repeat its command to finish it.")
-        with folder.locked():
-            folder.merge()
+        with finished(folder):
             choose(folder.rows(), folder.description(), gate)
     elif model is None or data is None:
         raise ValueError("Give both --model and --data, or only --run with the folder of `hf-copt eval`, or --log.")
@@ -115,8 +110,7 @@ def calibrate(
 
 
 def _only_gate(options: Mapping[str, Any], stored: str) -> str | None:
-    if flags := ", ".join(f"--{name.replace('_', '-')}" for name in options if name != "gate"):
-        raise ValueError(f"{flags} cannot change {stored}. Leave that out, or give --model and --data.")
+    refuse_changes((name for name in options if name != "gate"), stored)
     return gate_name(options["gate"]) if options.get("gate") else None
 
 
@@ -128,7 +122,7 @@ def _plan(model: ModelSource, data: Data, folder: RunFolder, options: dict[str, 
         if not {"gate", "preset", "copt_config"} & options.keys():
             chosen["preset"] = AUTO
         return prepare(model, data, drafts_only=True, graded=False, gates=[], **chosen | options)
-    kept: dict[str, Any] = {"methods": []}
+    kept: dict[str, Any] = {"methods": ["never"]}  # CopT does not pay where thinking off is as good.
     if folder.exists() and folder.has_results():  # An evaluation's folder has more methods.
         stored = folder.settings()
         kept = {"methods": stored.methods, "thinking_budgets": stored.thinking_budgets, "gates": stored.gates}

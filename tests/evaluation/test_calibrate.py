@@ -8,7 +8,7 @@ from testbed import MODELS, encode, load, sums
 
 import hf_copt
 from hf_copt.cli.main import main
-from hf_copt.evaluation.calibration.choosing import COSTS
+from hf_copt.common.defaults import COSTS
 
 OPTIONS = {"grader": "exact", "max_new_tokens": 160, "batch_size": 200, "progress": False}
 

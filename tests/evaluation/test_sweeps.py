@@ -4,9 +4,7 @@ import json
 import math
 import re
 import shutil
-from dataclasses import replace
 from functools import cache, partial
-from itertools import compress
 
 import numpy as np
 import pytest
@@ -175,16 +173,10 @@ def test_a_hedge_where_the_budget_does_not_bind(tmp_path, hedge):
         assert entry["hedged"]["steps"]["mean"] <= entry["steps"]["mean"]
 
 
-def test_judging_early_is_set_beside_judging_whole_drafts(tmp_path):
+def test_judging_early_equals_a_real_call(tmp_path):
     tau_a = median(np.array([trace.score or math.nan for trace in real(judge_after=10, tau_a=math.inf)]))
-    summary, table, _ = evaluate(tmp_path, judge_after=10, tau_a=tau_a)
-    table.policy = replace(table.policy, tau_a=tau_a)
-    assert_equal(table.copt(table.policy), real(judge_after=10, tau_a=tau_a))
-    # The two share one thought, so they leave its answer the same room.
-    fits = ~table.thinking_cut
-    assert_equal(table.judged_whole().among(fits), list(compress(real(tau_a=tau_a), fits)))
-    assert "whole_draft" in [entry["method"] for entry in summary["methods"]]
-    assert any("judge_after gives" in finding for finding in summary["conclusion"]["findings"])
+    _, table, _ = evaluate(tmp_path, judge_after=10, tau_a=tau_a)
+    assert_equal(copt(table, tau_a=tau_a), real(judge_after=10, tau_a=tau_a))
 
 
 @pytest.mark.parametrize("right_drafts", [0, 7])

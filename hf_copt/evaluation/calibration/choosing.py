@@ -1,4 +1,4 @@
-"""From a run's replies to the contents of a calibration file."""
+"""From a run's replies to the options and the figures of a calibration file."""
 
 import math
 from collections.abc import Mapping
@@ -7,22 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from hf_copt.common.defaults import COSTS
 from hf_copt.common.prompting import STOCK_SAMPLING
 from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.config import SELF_CHECK_OPTIONS
 from hf_copt.core.gates import GATES
 from hf_copt.core.presets import CALIBRATION_VERSION
+from hf_copt.evaluation.calibration.recommending import recommend
 from hf_copt.evaluation.calibration.risk import cheapest_policy, costs, lost, share_threshold, shared_confidence
-from hf_copt.evaluation.measures.notes import notes
+from hf_copt.evaluation.measures.chance import random_choice, rate_gates
+from hf_copt.evaluation.measures.notes import grading_fault, notes
 from hf_copt.evaluation.measures.outcomes import WAITS, Drafts, Table
-from hf_copt.evaluation.measures.statistics import Estimate, allowed_events, proportion, saving, upper_bound
+from hf_copt.evaluation.measures.statistics import allowed_events, proportion, saving, upper_bound
 from hf_copt.evaluation.measures.summary import measure
-from hf_copt.evaluation.reports.wording import change
 from hf_copt.evaluation.runs.policy import Policy
 
-DEFAULT_MAX_RISK = 0.02
-DEFAULT_CONFIDENCE = 0.95
-COSTS = ("tokens", "seconds")
 # With too few prompts to test every gate, those that come first here are tested, after the one in force.
 GATE_PRIORITY = ("mixed", "logprob", "self_check", "entropy", "kappa")
 SHARE_TOLERANCE = 0.05
@@ -52,8 +51,6 @@ def choose_by_share(drafts: Drafts, run: Mapping[str, Any], gate: str | None, sh
     policy = replace(drafts.policy, gate=gate, tau_a=tau_a, tau_r=drafts.policy.tau_r if gate == drafts.gate else None)
     return {
         **_options(drafts, run, policy),
-        "conclusion": f"It thinks on {thinks['value']:.0%} of these {count} prompts. On others like them, "
-        f"expect {thinks['low']:.0%} to {thinks['high']:.0%}.",
         "think_share": {"asked": share, **thinks},
         "tau_r_compared": [],
         "notes": remarks,
@@ -66,6 +63,8 @@ def choose_by_risk(
 ) -> tuple[Policy, dict[str, Any]]:
     """The options of least `cost` within the risk, and their file, for `run`, which is the contents of run.json."""
     settings, count = run["settings"], run["settings"]["prompts"]
+    if fault := grading_fault(table, run):
+        raise ValueError(f"These grades cannot bound a risk, so no calibration was written. {fault}")
     tested = _candidates(table, run, gate, max_risk, confidence)
     each = shared_confidence(confidence, len(tested))
     allowed = allowed_events(count, max_risk, each)
@@ -95,12 +94,16 @@ def choose_by_risk(
     for strictest in (policy for policy in tested if certain[policy] <= allowed):
         tried = [replace(strictest, tau_r=value) for value in values] if strictest.gate == table.gate else [strictest]
         tried = [cheapest_policy(table, policy, allowed, cost, settings["copt"]) for policy in tried]
-        by_tau_r[max(tried, key=lambda policy: (table.copt(policy).correct.sum(), -price(policy)))] = tried
+        own = max(tried, key=lambda policy: (table.copt(policy).correct.sum(), -price(policy)))
+        if _showing_harms(table, settings, own, allowed):
+            own = cheapest_policy(table, replace(strictest, show_draft="never"), allowed, cost, settings["copt"])
+        by_tau_r[own] = tried
     ranking = sorted(by_tau_r, key=price)
     best, losses = ranking[0], int(lost(table, ranking[0]).sum())
-    expected, baseline = measure(table, best), measure(table, table.always)
+    outcomes, baseline = table.copt(best), measure(table, table.always)
+    expected = measure(table, outcomes) | {name: measure(table, best)[name] for name in ("hedged", "hedges")}
     timed = [name for name in COSTS if baseline[name] is not None]
-    saved = {name: saving(costs(table, best, name), getattr(table.always, name)) for name in timed}
+    saved = {name: saving(getattr(outcomes, name), getattr(table.always, name)) for name in timed}
     gates = list(dict.fromkeys(policy.gate for policy in tested))
     remarks = notes(table, run) + _remarks(expected, max_risk, allowed, count)
     if cost == "seconds" and len(table.scores) > 2:
@@ -112,8 +115,11 @@ def choose_by_risk(
         **_options(table, run, best),
         "minimised": cost,
         "pays": saved[cost]["value"] > 0,
-        "faster": saved["seconds"]["value"] > 0 if "seconds" in saved else None,
-        "conclusion": _conclusion(saved, cost, max_risk),
+        # The time of a hedge's second row was never measured.
+        "faster": saved["seconds"]["value"] > 0 if "seconds" in saved and not expected["hedges"] else None,
+        **recommend(table, settings, outcomes, cost, max_risk),
+        "gates": rate_gates(table, {best.gate: table.suspicion(best.gate)}) if best.draft else None,
+        "random": random_choice(outcomes, table.draft, table.always) if best.draft else None,
         "risk": {
             "max_risk": max_risk,
             "confidence": confidence,
@@ -129,7 +135,7 @@ def choose_by_risk(
             "time_saving": saved.get("seconds"),
             **{f"always_{name}": baseline[name] for name in (*COSTS, *WAITS)},
         },
-        "gates_compared": [entry(own[0]) for name in gates if (own := [p for p in ranking if p.gate == name])],
+        "gates_compared": [entry(same[0]) for name in gates if (same := [p for p in ranking if p.gate == name])],
         "tau_r_compared": [entry(policy) for policy in by_tau_r[best]],
         "notes": remarks,
         **_provenance(run),
@@ -151,7 +157,8 @@ def _candidates(
     else:
         gates = list(dict.fromkeys([table.gate, *(gate for gate in GATE_PRIORITY if gate in table.scores)]))
     give_up = table.policy.give_up if "give_up" in settings["copt"] else None
-    strictest = replace(table.policy, tau_a=-math.inf, tau_r=None, give_up=give_up)
+    hedge = table.policy.hedge if _keeps_hedge(run) else None
+    strictest = replace(table.policy, tau_a=-math.inf, tau_r=None, give_up=give_up, hedge=hedge)
     tested = [
         replace(strictest, gate=gate, early_exit=early_exit)
         for gate in (gates if strictest.draft else gates[:1])
@@ -160,6 +167,21 @@ def _candidates(
     while tested[1:] and allowed_events(settings["prompts"], max_risk, shared_confidence(confidence, len(tested))) < 0:
         tested.pop()
     return tested
+
+
+def _keeps_hedge(run: Mapping[str, Any]) -> bool:
+    """Whether every call with the file hedges. A preset does so only in calls that have rows to spare."""
+    return "hedge" in run["settings"]["copt"]
+
+
+def _showing_harms(table: Table, settings: Mapping[str, Any], policy: Policy, allowed: int) -> bool:
+    """Whether thinking that sees its draft by default takes the net loss past what the bound allows.
+
+    The bound covers only the drafts that stand. Thinking that starts afresh is always thinking, and adds no loss.
+    """
+    asked = "show_draft" in settings["copt"] or settings["copt"].get("ensure_answer") is False
+    net_loss = int(table.always.correct.sum()) - int(table.copt(policy).correct.sum())
+    return not (asked or table.hides_draft(policy)) and net_loss > allowed
 
 
 def _scored(drafts: Drafts, gate: str) -> str:
@@ -173,7 +195,7 @@ def _options(drafts: Drafts, run: Mapping[str, Any], policy: Policy) -> dict[str
     asks = policy.gate in GATES and "self_check" in GATES[policy.gate].needs
     unused = {"preset", "record_gates", "calibrated_for", "tau_r", "early_exit", "give_up"}
     unused |= {*(() if asks else SELF_CHECK_OPTIONS), *(() if policy.draft else DRAFT_OPTIONS)}
-    if "hedge" not in run["settings"]["copt"]:  # A preset hedges only in calls that have rows to spare.
+    if not _keeps_hedge(run):
         unused.add("hedge")
     in_force = run.get("in_force", {}).get("options", run["settings"]["copt"])
     options = {name: value for name, value in in_force.items() if name not in unused}
@@ -205,19 +227,3 @@ def _remarks(expected: Mapping[str, Any], max_risk: float, allowed: int, count: 
             "More prompts may allow a higher tau_a."
         )
     return remarks
-
-
-def _conclusion(saved: Mapping[str, Estimate], cost: str, max_risk: float) -> str:
-    """Whether CopT pays in the `cost` that was minimised, and what that does to the other."""
-    other = next((name for name in saved if name != cost), None)
-    main = change(saved[cost]["value"], cost)
-    takes = f"at a risk of {100 * max_risk:g}% it takes {main} than always thinking"
-    if saved[cost]["value"] <= 0:
-        return f"CopT does not pay here: {takes}. Think always, or accept a higher --max-risk."
-    worse = other is not None and saved[other]["value"] <= 0
-    both = f"{takes}, {'but' if worse else 'and'} {change(saved[other]['value'], other)}" if other else takes
-    if saved[cost]["low"] <= 0:
-        return f"CopT may not pay here: {both}. The saving is within sampling error, so add prompts."
-    if worse:
-        return f"CopT saves only {'time' if cost == 'seconds' else cost} here: {both}."
-    return f"CopT pays here: {both}."

@@ -37,8 +37,8 @@ def lost(table: Table, policy: Policy) -> Flags:
 
 
 def costs(table: Table, policy: Policy, cost: str) -> Numbers:
-    """Each prompt's `"tokens"` or `"seconds"`. A hedge buys time with tokens, so it counts only for time."""
-    values: Numbers = getattr(table.copt(policy if cost == "seconds" else replace(policy, hedge=None)), cost)
+    """Each prompt's `"tokens"` or `"seconds"`."""
+    values: Numbers = getattr(table.copt(policy), cost)
     return values
 
 
@@ -58,7 +58,7 @@ def cheapest_policy(table: Table, strictest: Policy, allowed: int, cost: str, fi
     def cheapest(*others: Policy) -> Policy:
         return min((policy, *others), key=lambda each: costs(table, each, cost).sum())
 
-    if table.hides_draft(gate) and not np.isnan(table.lengths).any():
+    if table.hides_draft(policy) and not np.isnan(table.lengths).any():
         passed = table.accepted(gate, tau_a) & judged
         if "draft_max_new_tokens" not in fixed:
             # A cap above every draft that there was room to reject might find no room to think.

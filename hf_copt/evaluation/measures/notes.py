@@ -9,6 +9,7 @@ from hf_copt.evaluation.measures.outcomes import Drafts, Table
 from hf_copt.evaluation.measures.statistics import Flags
 
 MANY_UNREADABLE = 0.05
+TOO_MANY_UNREADABLE = 0.25
 NAMED_ROWS = 3
 
 
@@ -45,6 +46,20 @@ def grading_warnings(drafts: Drafts, run: Mapping[str, Any]) -> list[str]:
     if run["settings"]["grader"] == "judge" and run.get("judge_passed_test") is False:
         found.append("The judge failed a simple test, so do not trust these grades. Name a stronger --judge-model.")
     return found
+
+
+def grading_fault(table: Table, run: Mapping[str, Any]) -> str | None:
+    """Why nothing can be concluded from these grades, if so. With a broken grader, every method looks as good."""
+    if run["settings"]["grader"] == "judge" and run.get("judge_passed_test") is False:
+        return "The judge failed a simple test. Name a stronger --judge-model."
+    if (unread := table.always.unreadable & table.always.completed).mean() > TOO_MANY_UNREADABLE:
+        return (
+            f"The grader could read no answer from {unread.sum()} of the replies after thinking. Use --grader judge, "
+            "--answer-regex, or an --instruction on how to answer."
+        )
+    if not table.always.correct.any():
+        return "No answer after thinking was graded correct. Check the answers' column, --grader and --max-new-tokens."
+    return None
 
 
 def _grading_notes(drafts: Drafts, run: Mapping[str, Any]) -> list[str]:

@@ -20,6 +20,7 @@ _COSTS = ("tokens", "seconds", *WAITS)
 _MEASURES = (*_FLAGS, *_COSTS)
 _GATES = (FUNCTION, *GATES)
 _NOTHING = dict.fromkeys(_MEASURES, 0)
+_SHORT_DRAFT = 2  # tokens
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,11 @@ class Drafts:
                 columns[f"{gate} score"].append(float(row["scores"].get(gate, math.nan)))
                 columns[f"{gate} scored"].append(gate in row["scores"])
             for name in ("always_accepted", "drafts_agree"):
-                columns[name].append(bool(row[name]))
+                columns[name].append(bool(row.get(name)))
             for name in ("draft_tokens", "skip_tokens"):
                 columns[name].append(row.get(name, math.nan))
             columns["no_room"].append(row["verdict"] == "budget")
             columns["thinking_cut"].append(attempts.get("always", {}).get("trace", {}).get("thinking_end") == "budget")
-            columns["whole"].append(float(attempts.get("whole draft", {}).get("score", math.nan)))
             columns["self_check_tokens"].append(row.get("self_check_tokens", 0))
             for name, entries in ragged.items():
                 entries += [(index, at, float(value)) for at, value in row.get(name, ())]
@@ -126,9 +126,11 @@ class Drafts:
         self.policy = Policy.of(in_force.get("options", {}) | known | {"early_exit": in_force.get("early_exit")})
         self.draft = self.attempts["draft"]
         self._scored: dict[str, Flags] = {gate: values[f"{gate} scored"] == 1 for gate in _GATES}
-        # A run that was begun by an earlier release has some gates' scores for only part of its drafts.
-        whole = [gate for gate in _GATES if np.array_equal(self._scored[gate], self._scored["logprob"])]
-        usable = (gate for gate in _GATES if self._scored[gate].any() and gate in (*whole, "kappa"))
+        # A run that was begun by an earlier release has some gates' scores for only part of its drafts. Those gates
+        # are left out, or a draft with no score would seem to stand. Only kappa leaves the shortest drafts unscored.
+        missing = {gate: self._scored["logprob"] & ~scored for gate, scored in self._scored.items()}
+        missing["kappa"] &= values["draft_tokens"] > _SHORT_DRAFT
+        usable = (gate for gate in _GATES if self._scored[gate].any() and not missing[gate].any())
         self.scores: dict[str, Numbers] = {gate: values[f"{gate} score"] for gate in (self.gate, *usable, "logprob")}
         self.always_accepted: Flags = values["always_accepted"] == 1
         self.drafts_agree: Flags = values["drafts_agree"] == 1
@@ -136,7 +138,6 @@ class Drafts:
         self.thinking_cut: Flags = values["thinking_cut"] == 1
         self.lengths: Numbers = values["draft_tokens"]
         self.skip_lengths: Numbers = values["skip_tokens"]
-        self._whole_scores: Numbers = values["whole"]
         self._self_checks: Numbers = values["self_check_tokens"]
         self._checks, self._side_passes = (np.array(entries).reshape(-1, 3) for entries in ragged.values())
 
@@ -183,9 +184,9 @@ class Table(Drafts):
     def always(self) -> Outcomes:
         return self.attempts["always"]
 
-    def hides_draft(self, gate: str) -> bool:
+    def hides_draft(self, policy: Policy) -> bool:
         """Whether thinking starts afresh after a rejection. Only the gate in force may show its draft."""
-        return gate != self.gate or not self.shows_draft
+        return policy.gate != self.gate or policy.show_draft == "never" or not self.shows_draft
 
     def copt(self, policy: Policy) -> Outcomes:
         """What `generate` gives with these options. One that hedges or gives up must hide the draft."""
@@ -199,7 +200,7 @@ class Table(Drafts):
         gave_up = np.isfinite(given_up) & (given_up <= cap)
         thought = _choose(gave_up, thought, self.attempts[thought_key(policy.early_exit, after_draft=True)])
         draft = self.attempts["rejected draft"].until(stop + np.nan_to_num(self.skip_lengths))
-        if not self.hides_draft(policy.gate):
+        if not self.hides_draft(policy):
             outcomes = _choose(accepted, self._standing(), self.attempts[copt_key(policy.tau_r)])
         elif policy.hedge is None:
             outcomes = _choose(accepted, self._standing(), thought.after(draft))
@@ -209,24 +210,24 @@ class Table(Drafts):
         return replace(outcomes, tokens=outcomes.tokens + self._self_checks * (asks & np.isinf(stop)))
 
     def overturned(self) -> Flags:
-        """Where the draft, were it to stand, is wrong and always thinking is right."""
+        """Where the draft, were it to stand, is wrong and always thinking may be right."""
         wrong: Flags = ~self._standing().correct
-        return wrong & self.always.correct
+        return wrong & self._may_be_right()
 
     def lost_to_exit(self, early_exit: float | None) -> Flags:
-        """Where the answer after an early exit, were there thinking, is wrong and always thinking is right."""
+        """Where the answer after an early exit, were there thinking, is wrong and always thinking may be right."""
         if early_exit is None:
             return np.zeros_like(self.always.correct)
         alone, after_draft = (self.attempts[thought_key(early_exit, after)].correct for after in (False, True))
-        return ~(alone & after_draft) & self.always.correct
+        return ~(alone & after_draft) & self._may_be_right()
 
     def otherwise_thinking(self, accepted: Flags, draft: Outcomes) -> Outcomes:
         """A rival method: this `draft` where it is `accepted`, and elsewhere the thinking in force after it."""
         return _choose(accepted, draft, self.attempts[thought_key(self.policy.early_exit, True)].after(draft))
 
-    def judged_whole(self) -> Outcomes:
-        """In a run with `judge_after`, what the threshold in force gives on whole drafts."""
-        return self.otherwise_thinking(self._whole_scores <= self.policy.tau_a, self.attempts["whole draft"])
+    def _may_be_right(self) -> Flags:
+        # An answer that the grader could not read counts as wrong in an accuracy. A bound cannot take that for granted.
+        return self.always.correct | (self.always.unreadable & self.always.completed)
 
     def _standing(self) -> Outcomes:
         # A draft that stands at any threshold may have gone on past its cap: its whole row is the outcome.

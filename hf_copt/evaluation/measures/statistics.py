@@ -27,8 +27,8 @@ def _around(value: float, centre: float, variance: float, lowest: float, highest
     return {"value": value, "low": min(low, value), "high": max(high, value)}
 
 
-def proportion(flags: Flags) -> Estimate:
-    """The share of true flags, with Wilson's interval."""
+def proportion(flags: Flags | Numbers) -> Estimate:
+    """The share of true flags, or the mean of chances, with Wilson's interval."""
     count, share = len(flags), float(flags.mean())
     scale = 1 + Z_95**2 / count
     variance = (share * (1 - share) / count + Z_95**2 / (4 * count**2)) / scale**2
@@ -51,6 +51,24 @@ def saving(costs: Numbers, baseline: Numbers) -> Estimate:
     ratio = float(costs.sum() / baseline.sum())
     spread = float(np.square(costs - ratio * baseline).sum()) / max(1, len(costs) - 1)
     return _around(1 - ratio, 1 - ratio, spread / len(costs) / float(baseline.mean()) ** 2, -math.inf, 1.0)
+
+
+def ratio(parts: Numbers, wholes: Numbers, padding: Sequence[tuple[float, float]] = ()) -> Estimate | None:
+    """`sum(parts) / sum(wholes)` over the same rows, with Fieller's interval. `None` if the whole may not be positive.
+
+    Args:
+        padding: More rows, which sum to zero. They keep the interval open where a few rows all have the same ratio.
+    """
+    rows = np.vstack([np.column_stack([parts, wholes]), *padding])
+    sums = rows.sum(0)
+    # The interval holds each r at which sum(part - r * whole) is within chance of 0: a quadratic in r.
+    (constant, linear), (_, square) = np.outer(sums, sums) - Z_95**2 * rows.T @ rows
+    if sums[1] <= 0 or square <= 0:
+        return None
+    half = math.sqrt(max(0.0, linear**2 - square * constant))
+    value = float(sums[0] / sums[1])
+    low, high = float((linear - half) / square), float((linear + half) / square)
+    return {"value": value, "low": min(low, value), "high": max(high, value)}
 
 
 def percentiles(values: Numbers) -> dict[str, float] | None:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from hf_copt.core.validation import stored_threshold
+from hf_copt.evaluation.measures.chance import random_choice, rate_gates
 from hf_copt.evaluation.measures.groups import Groups
 from hf_copt.evaluation.measures.notes import notes
 from hf_copt.evaluation.measures.outcomes import WAITS, Drafts, Outcomes, Table
 from hf_copt.evaluation.measures.statistics import (
     Flags,
-    auc,
     paired_difference,
     percentiles,
     proportion,
@@ -34,12 +34,14 @@ Method = tuple[str, str, dict[str, Any], Policy | Outcomes]
 def measure(table: Table, method: Policy | Outcomes, rows: Flags | slice = slice(None)) -> dict[str, Any]:
     """One method's figures on some `rows`, alone and paired with always thinking.
 
-    A hedge changes no reply, so the figures are without one, and its costs are beside them in `hedged`.
+    A hedge changes no reply, so the figures are without one, and its costs are beside them in `hedged`. `hedges` says
+    whether the method's own options ask for one.
     """
-    hedged = None
+    hedged, hedges = None, False
     if isinstance(method, Policy):
-        if method.draft and table.hides_draft(method.gate):
+        if method.draft and table.hides_draft(method):
             hedged = _costs(table.copt(replace(method, hedge=method.hedge or 0)).among(rows))
+            hedges = method.hedge is not None
         method = table.copt(replace(method, hedge=None))
     outcomes, always = method.among(rows), table.always.among(rows)
     return {
@@ -48,6 +50,7 @@ def measure(table: Table, method: Policy | Outcomes, rows: Flags | slice = slice
         "token_saving": saving(outcomes.tokens, always.tokens),
         **_costs(outcomes),
         "hedged": hedged,
+        "hedges": hedges,
         "accepted": None if outcomes.accepted is None else float(outcomes.accepted.mean()),
         "incomplete": int((~outcomes.completed).sum()),
         "unreadable": int(outcomes.unreadable.sum()),
@@ -73,7 +76,8 @@ def summarise(drafts: Drafts, run: Mapping[str, Any], methods: Sequence[Method],
             for method, label, thresholds, result in methods
             if isinstance(drafts, Table)
         ]
-        return {"methods": measured, "gates": _gates(drafts, settings, rows)}
+        random = _random(drafts, rows) if isinstance(drafts, Table) and drafts.policy.draft else None
+        return {"methods": measured, "random": random, "gates": _gates(drafts, settings, rows)}
 
     return {
         **run,
@@ -83,6 +87,18 @@ def summarise(drafts: Drafts, run: Mapping[str, Any], methods: Sequence[Method],
         "groups": [group | figures(rows) for group, rows in groups],
         "curves": _curves(drafts, settings) if isinstance(drafts, Table) and drafts.policy.draft else [],
         "notes": notes(drafts, run),
+    }
+
+
+def _random(table: Table, rows: Flags) -> dict[str, Any]:
+    """The table's row for a random choice at the cost of the options in force, with the `drafts` that it draws on."""
+    copt = table.copt(replace(table.policy, hedge=None))
+    return {
+        "method": "random",
+        "label": f"random, at the cost of tau_a={table.policy.tau_a!r}",
+        "tau_a": stored_threshold(table.policy.tau_a),
+        **random_choice(*(outcomes.among(rows) for outcomes in (copt, table.draft, table.always))),
+        "drafts": measure(table, table.draft, rows),
     }
 
 
@@ -114,9 +130,6 @@ def _gated(table: Table, settings: Settings, tau_a: Sequence[float]) -> Iterator
             label = f"{_title(table)} tau_a={value!r}{_tau_r_suffix(settings, tau_r)}"
             thresholds = {"tau_a": stored_threshold(value), "tau_r": tau_r}
             yield "copt", label, thresholds, replace(table.policy, tau_a=value, tau_r=tau_r)
-    if "whole draft" in table.attempts:
-        label, own = f"without judge_after, tau_a={table.policy.tau_a!r}", stored_threshold(table.policy.tau_a)
-        yield "whole_draft", label, {"tau_a": own}, table.judged_whole()
     if "agreement" in settings.methods:
         agreed = table.otherwise_thinking(table.drafts_agree, table.draft).after(table.attempts["second draft"])
         yield "agreement", "two drafts agree", {}, agreed
@@ -150,33 +163,31 @@ def _matching(table: Table, gate: str, tau_a: float) -> Policy:
 
 
 def _gates(drafts: Drafts, settings: Settings, rows: Flags) -> dict[str, Any]:
-    """Each gate's AUC for a wrong draft, over the drafts that ended. `copt` is the gate in force."""
+    """How well each gate spots a wrong draft. `copt` is the gate in force."""
     suspicion = {"copt": drafts.suspicion(drafts.gate)}
     suspicion |= {gate: drafts.suspicion(gate) for gate in _rivals(drafts, settings)}
     if "agreement" in settings.methods:
         suspicion["agreement"] = (~drafts.drafts_agree).astype(np.float64)
-    judged, wrong = drafts.draft.completed & rows, ~drafts.draft.correct
-    return {
-        "drafts": int(judged.sum()),
-        "wrong": int((wrong & judged).sum()),
-        "unreadable": int((drafts.draft.unreadable & judged).sum()),
-        "auc": {gate: auc(scores[judged], wrong[judged]) for gate, scores in suspicion.items()},
-    }
+    return rate_gates(drafts, suspicion, rows)
 
 
 def _curves(table: Table, settings: Settings) -> list[dict[str, Any]]:
-    """Tokens and accuracy as each gate's threshold goes from rejecting all drafts to accepting all."""
+    """Tokens, steps and accuracy as each gate's threshold goes from rejecting all drafts to accepting all.
+
+    As in the table, tokens are without a hedge. The steps that a user waits are with the one in force, if any.
+    """
     levels = [step / (CURVE_POINTS - 1) for step in range(CURVE_POINTS)]
 
     def curve(method: str, label: str, gate: str, tau_r: Threshold | None = None) -> dict[str, Any]:
         points = []
         for value in (-math.inf, *quantiles(table.scores[gate], levels)):
-            outcomes = table.copt(replace(table.policy, gate=gate, tau_a=value, tau_r=tau_r, hedge=None))
+            policy = replace(table.policy, gate=gate, tau_a=value, tau_r=tau_r)
+            outcomes, steps = table.copt(replace(policy, hedge=None)), float(table.copt(policy).steps.mean())
             # The method `logprob` reports the lowest log-probability that passes.
             shown = stored_threshold(-value if method == "logprob" else value)
             means = {"tokens": float(outcomes.tokens.mean()), "accuracy": float(outcomes.correct.mean())}
-            points.append({"threshold": shown, **means})
-        return {"method": method, "label": label, "points": points}
+            points.append({"threshold": shown, **means, "steps": steps})
+        return {"method": method, "label": label, "hedges": table.policy.hedge is not None, "points": points}
 
     own = [curve("copt", _title(table) + _tau_r_suffix(settings, at), table.gate, at) for at in settings.tau_r]
     return own + [curve(gate, f"{gate.replace('logprob', 'log-prob')} gate", gate) for gate in _rivals(table, settings)]

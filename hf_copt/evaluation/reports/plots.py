@@ -1,22 +1,24 @@
 """The report's plots, as SVG that needs no script, font or style sheet from elsewhere."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from typing import Any
 
 import numpy as np
 
+from hf_copt.common.terminal import printable
 from hf_copt.core.gates import GATES as BUILT_IN_GATES
+from hf_copt.core.presets import short_name
 from hf_copt.evaluation.measures.statistics import Flags, Numbers
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = {
-    "never": "#777777",
-    "always": "#000000",
+    "never": "#8a8a8a",
+    "always": "currentColor",
     "budget": "#009e73",
-    "copt": "#0072b2",
+    "copt": "#1a85d0",
     "agreement": "#cc79a7",
     "logprob": "#e69f00",
     "kappa": "#d55e00",
@@ -24,14 +26,17 @@ COLOURS = {
     "self_check": "#882255",
     "mixed": "#332288",
     "early_exit": "#999933",
-    "whole_draft": "#44aa99",
-    "calibrated": "#cc3311",
+    "calibrated": "#e0452b",
+    "random": "#8a8a8a",
 }
 GATES = ("copt", *BUILT_IN_GATES)  # Those with a threshold, which are drawn as lines.
 RIGHT, WRONG = "#0072b2", "#d55e00"
 DASHES = ("none", "7 3", "2 3", "9 3 2 3")
-LEFT, TOP, BOTTOM = 58, 16, 48
+# A picture keeps its own background, so it can be read even where the page's theme is not the system's.
+DARK_THEME = "@media (prefers-color-scheme: dark) { svg { color: #e6edf3 } .paper { fill: #0d1117 } }"
+LEFT, TOP, BOTTOM = 58, 36, 48
 RIGHT_MARGIN, LINE = 24, 22
+GRID = 'stroke="currentColor" stroke-opacity="0.13"'
 BINS = 12
 QUARTILES = (0, 0.25, 0.5, 0.75, 1)
 
@@ -67,19 +72,20 @@ class Axes:
         for entry in range(self.entries):
             yield 20 + (LEFT + self.width) / 2 * (entry % 2), TOP + self.height + BOTTOM + 14 + LINE * (entry // 2)
 
-    def svg(self, x_label: str, y_label: str, marks: Sequence[str]) -> str:
+    def svg(self, title: str, x_label: str, y_label: str, marks: Sequence[str]) -> str:
         right, bottom = LEFT + self.width, TOP + self.height
         size = f"{right + RIGHT_MARGIN} {bottom + BOTTOM + LINE * math.ceil(self.entries / 2) + 6}"
         parts = [
             f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {size}" font-family="sans-serif" font-size="13" '
-            f'role="img" aria-label="{escape(y_label)} against {escape(x_label)}">',
-            '<rect width="100%" height="100%" fill="#fff"/>',
+            f'color="#222" role="img" aria-label="{escape(y_label)} against {escape(x_label)}">',
+            '<rect class="paper" width="100%" height="100%" rx="6" fill="#fff"/>',
+            f'<g font-weight="bold">{_text(LEFT, 22, title)}</g>',
         ]
         for tick in self.y_ticks:
-            parts.append(f'<path d="M{LEFT} {self.y(tick)}H{right}" stroke="#e4e4e4"/>')
+            parts.append(f'<path d="M{LEFT} {self.y(tick)}H{right}" {GRID}/>')
             parts.append(_text(LEFT - 7, self.y(tick) + 4, f"{tick:g}", "end"))
         for tick, label in zip(self.x_ticks, self.x_labels or [f"{tick:g}" for tick in self.x_ticks], strict=True):
-            parts.append(f'<path d="M{self.x(tick)} {TOP}V{bottom}" stroke="#e4e4e4"/>')
+            parts.append(f'<path d="M{self.x(tick)} {TOP}V{bottom}" {GRID}/>')
             parts.append(_text(self.x(tick), bottom + 18, label, "middle"))
         parts.append(_text(LEFT + self.width / 2, bottom + 40, x_label, "middle"))
         parts.append(f'<g transform="rotate(-90)">{_text(-TOP - self.height / 2, 15, y_label, "middle")}</g>')
@@ -87,42 +93,108 @@ class Axes:
 
 
 def _text(x: float, y: float, text: str, anchor: str = "start") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="#222">{escape(text)}</text>'
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="currentColor">{escape(text)}</text>'
 
 
-def _dot(x: float, y: float, method: str, tip: str) -> str:
-    radius = 4 if method in GATES else 6
-    return f'<circle cx="{x}" cy="{y}" r="{radius}" fill="{COLOURS[method]}"><title>{escape(tip)}</title></circle>'
+@dataclass(frozen=True)
+class Line:
+    """Its `points` are pairs of a cost and an accuracy."""
+
+    method: str
+    label: str
+    points: Sequence[tuple[float, float]]
 
 
-def accuracy_plot(summary: Mapping[str, Any]) -> str:
-    """Accuracy against tokens: a line for each gate with a threshold, and a dot for each row of the table."""
-    methods, curves = summary["methods"], summary["curves"]
-    points = [point for curve in curves for point in curve["points"]]
-    tokens = [entry["tokens"] for entry in (*methods, *points)]
-    shares = [point["accuracy"] for point in points] + [e["accuracy"][end] for e in methods for end in ("low", "high")]
-    entries = len(curves) + sum(entry["method"] not in GATES for entry in methods)
-    axes = Axes(ticks(0, max(tokens)), ticks(100 * min(shares), 100 * max(shares)), 420, 280, entries)
+@dataclass(frozen=True)
+class Dot:
+    """A row of the table. One that is `named` has an entry in the legend, and a bar for its accuracy's interval."""
+
+    row: Mapping[str, Any]
+    cost: float
+    named: bool
+
+
+def token_plot(summary: Mapping[str, Any]) -> str:
+    """Accuracy against tokens: a line for each gate and one for a random choice, and a dot for each method."""
+    lines = [
+        Line(curve["method"], curve["label"], [(point["tokens"], point["accuracy"]) for point in curve["points"]])
+        for curve in summary["curves"]
+    ]
+    dots = [Dot(row, row["tokens"], row["method"] not in GATES) for row in summary["methods"]]
+    lines += _random_line(summary, lambda row: row["tokens"])
+    return _accuracy_plot(summary, "Tokens per prompt, rejected drafts included", lines, dots)
+
+
+def wait_plot(summary: Mapping[str, Any]) -> str:
+    """Accuracy against the steps waited: CopT as it was set and at other thresholds, and the methods with no gate."""
+
+    def steps(row: Mapping[str, Any]) -> float:
+        return float((row["hedged"] if row["hedges"] else row)["steps"]["mean"])
+
+    def label(entry: Mapping[str, Any], suffix: str = "") -> str:
+        return f"{entry['label']}{suffix}{', hedged' * entry['hedges']}"
+
+    lines = [
+        Line("copt", label(curve, " at any tau_a"), [(point["steps"], point["accuracy"]) for point in curve["points"]])
+        for curve in summary["curves"]
+        if curve["method"] == "copt"
+    ]
+    in_force = summary["random"] and summary["random"]["tau_a"]
+    dots = [
+        Dot({**row, "label": label(row)}, steps(row), True)
+        for row in summary["methods"]
+        if row["method"] not in (*GATES, "agreement") or (row["method"] == "copt" and row["tau_a"] == in_force)
+    ]
+    lines += _random_line(summary, steps)
+    return _accuracy_plot(summary, "Waiting: passes of the model per prompt (further left is quicker)", lines, dots)
+
+
+def standalone(plot: str) -> str:
+    """A plot as a file of its own, which has a size and follows the reader's light or dark theme."""
+    head, _, body = plot.partition(">")
+    return f'{head} width="720">\n<style>{DARK_THEME}</style>{body}'
+
+
+def _random_line(summary: Mapping[str, Any], cost: Callable[[Mapping[str, Any]], float]) -> list[Line]:
+    """From the drafts alone to always thinking, if the run has drafts."""
+    if not summary["random"]:
+        return []
+    ends = summary["random"]["drafts"], next(row for row in summary["methods"] if row["method"] == "always")
+    return [Line("random", "random choice: draft or think", [(cost(row), row["accuracy"]["value"]) for row in ends])]
+
+
+def _accuracy_plot(summary: Mapping[str, Any], x_label: str, lines: Sequence[Line], dots: Sequence[Dot]) -> str:
+    points = [point for line in lines for point in line.points]
+    points += [(dot.cost, dot.row["accuracy"][end]) for dot in dots for end in ("low", "high")]
+    costs, shares = zip(*points, strict=True)
+    entries = len(lines) + sum(dot.named for dot in dots)
+    axes = Axes(ticks(0, max(costs)), ticks(100 * min(shares), 100 * max(shares)), 560, 280, entries)
     marks: list[str] = []
     places = axes.legend()
-    for number, curve in enumerate(curves):
-        dashes = DASHES[number % len(DASHES)] if curve["method"] == "copt" else "none"
-        style = f'fill="none" stroke="{COLOURS[curve["method"]]}" stroke-width="2" stroke-dasharray="{dashes}"'
-        line = " ".join(f"{axes.x(point['tokens'])},{axes.y(100 * point['accuracy'])}" for point in curve["points"])
-        left, row = next(places)
-        marks += [f'<polyline points="{line}" {style}/>', f'<path d="M{left} {row}h24" {style}/>']
-        marks.append(_text(left + 32, row + 4, curve["label"]))
+    for number, line in enumerate(lines):
+        dashes = {"copt": DASHES[number % len(DASHES)], "random": "4 4"}.get(line.method, "none")
+        style = f'fill="none" stroke="{COLOURS[line.method]}" stroke-width="2" stroke-dasharray="{dashes}"'
+        path = " ".join(f"{axes.x(cost)},{axes.y(100 * share)}" for cost, share in line.points)
+        left, top = next(places)
+        marks += [f'<polyline points="{path}" {style}/>', f'<path d="M{left} {top}h24" {style}/>']
+        marks.append(_text(left + 32, top + 4, line.label))
     # A gate's last dot falls on that of never thinking, which must stay on top.
-    for entry in sorted(methods, key=lambda entry: entry["method"] not in GATES):
-        method, accuracy, x = entry["method"], entry["accuracy"], axes.x(entry["tokens"])
-        if method not in GATES:
-            low, high, (left, row) = axes.y(100 * accuracy["low"]), axes.y(100 * accuracy["high"]), next(places)
-            marks.append(f'<path d="M{x} {low}V{high}" stroke="{COLOURS[method]}"/>')
-            marks += [_dot(left + 12, row, method, entry["label"]), _text(left + 32, row + 4, entry["label"])]
-        tip = f"{entry['label']}: {accuracy['value']:.1%}, {entry['tokens']:.1f} tokens"
-        marks.append(_dot(x, axes.y(100 * accuracy["value"]), method, tip))
-    measure = "Accuracy" if summary["settings"]["standard"] == "answers" else "Agreement with thinking"
-    return axes.svg("Tokens per prompt, rejected drafts included", f"{measure}, %", marks)
+    for dot in sorted(dots, key=lambda dot: dot.named):
+        label, accuracy, colour = dot.row["label"], dot.row["accuracy"], COLOURS[dot.row["method"]]
+        x, y = axes.x(dot.cost), axes.y(100 * accuracy["value"])
+        if dot.named:
+            low, high, (left, top) = axes.y(100 * accuracy["low"]), axes.y(100 * accuracy["high"]), next(places)
+            marks.append(f'<path d="M{x} {low}V{high}" stroke="{colour}"/>')
+            marks += [_dot(left + 12, top, 6, colour, label), _text(left + 32, top + 4, label)]
+        marks.append(_dot(x, y, 6 if dot.named else 4, colour, f"{label}: {accuracy['value']:.1%} at {dot.cost:.1f}"))
+    settings = summary["settings"]
+    title = f"{printable(short_name(settings['model']))[:40]}, {settings['prompts']} prompts"
+    measure = "Accuracy" if settings["standard"] == "answers" else "Agreement with thinking"
+    return axes.svg(title, x_label, f"{measure}, % (bars: 95% intervals)", marks)
+
+
+def _dot(x: float, y: float, radius: int, colour: str, tip: str) -> str:
+    return f'<circle cx="{x}" cy="{y}" r="{radius}" fill="{colour}"><title>{escape(tip)}</title></circle>'
 
 
 def score_plot(scores: Numbers, correct: Flags, label: str) -> str | None:
@@ -149,4 +221,4 @@ def score_plot(scores: Numbers, correct: Flags, label: str) -> str | None:
         left, row = list(axes.legend())[side]
         marks.append(f'<rect x="{left + LEFT}" y="{row - 7}" width="12" height="12" fill="{colour}"/>')
         marks.append(_text(left + LEFT + 17, row + 4, f"{name} ({rows.sum()})"))
-    return axes.svg(f"{label}, by rank", "Share of the group, %", marks)
+    return axes.svg(label, "Score, spaced by rank", "Share of the group, %", marks)

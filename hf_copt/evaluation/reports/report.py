@@ -17,7 +17,7 @@ from hf_copt.evaluation.measures.outcomes import Drafts, Table
 from hf_copt.evaluation.measures.summary import compared, summarise
 from hf_copt.evaluation.reports import wording
 from hf_copt.evaluation.reports.conclusion import conclude, conclude_drafts
-from hf_copt.evaluation.reports.plots import accuracy_plot, score_plot
+from hf_copt.evaluation.reports.plots import score_plot, standalone, token_plot, wait_plot
 from hf_copt.evaluation.runs.policy import copt_key
 from hf_copt.evaluation.runs.store import PLOT_FILE, REPORT_FILE, SUMMARY_FILE, RunFolder, write_json, write_text
 
@@ -34,7 +34,7 @@ DRAFT_GROUPS = {"right": "Draft right", "wrong": "Draft wrong"}
 
 def write_results(folder: RunFolder, tau_a: Sequence[float], configured: float | None, groups: Groups) -> None:
     """Summarise a merged run at each `tau_a`; with none, across the scores and at the `configured` one."""
-    run, plot = folder.description(), None
+    run = folder.description()
     if run["settings"].get("drafts_only"):
         table = Drafts(folder.rows(), run)
         summary = summarise(table, run, [], groups)
@@ -46,15 +46,14 @@ def write_results(folder: RunFolder, tau_a: Sequence[float], configured: float |
         conclusion, recommended = conclude(table, run, folder.path)
         summary = summarise(table, run, compared(table, folder.settings(), tau_a) + recommended, groups)
         summary["conclusion"] = conclusion
-        plot = accuracy_plot(summary)
-        write_text(folder.path / PLOT_FILE, plot)
+        write_text(folder.path / PLOT_FILE, standalone(wait_plot(summary)))
     write_json(folder.path / SUMMARY_FILE, summary)
-    write_text(folder.path / REPORT_FILE, _page(summary, plot, table, folder))
+    write_text(folder.path / REPORT_FILE, _page(summary, table, folder))
     for warning in grading_warnings(table, run):
         warnings.warn(warning, stacklevel=2)
 
 
-def _page(summary: Mapping[str, Any], plot: str | None, table: Drafts, folder: RunFolder) -> str:
+def _page(summary: Mapping[str, Any], table: Drafts, folder: RunFolder) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["shown"] = _shown
     environment.filters["json"] = lambda value: json.dumps(value, ensure_ascii=False)
@@ -80,7 +79,8 @@ def _page(summary: Mapping[str, Any], plot: str | None, table: Drafts, folder: R
     return template.render(
         summary=summary,
         wording=wording,
-        plot=plot,
+        plot=summary["methods"] and token_plot(summary),
+        wait_plot=summary["methods"] and wait_plot(summary),
         score_plots=[svg for label, values in scores.items() if (svg := score_plot(values, first.correct, label))],
         groups=[(group, titles[group], int(rows.sum())) for group, rows in members.items()],
         examples=_examples(folder, chosen, shown),

@@ -18,9 +18,18 @@ COLUMNS = (
     "Unread",
 )
 WAIT_COLUMNS = ("Method", "Tokens", "Steps", "Seconds", "First token", "Hedged: tokens", "steps", "seconds")
-GATE_NAMES = {"kappa": "CopT's kappa_a", "logprob": "draft log-prob", "agreement": "two drafts agree"}
-KEY = "Tokens and seconds are means per prompt, rejected drafts included. Brackets hold 95% intervals."
-UNREAD_KEY = "Unread: replies from which the grader could read no answer. They count as wrong."
+GATE_COLUMNS = ("Gate", "AUC", "Against chance")
+GATE_VERDICTS = {"better": "better", "chance": "no better", "unsure": "too few to tell"}
+KEY = (
+    "CopT drafts an answer, a gate scores the doubt in it, and the model thinks only if that score is above tau_a. "
+    "Accepted: drafts that became the answer. Incomplete: replies that were cut short. Unread: replies in which the "
+    "grader found no answer; they count as wrong. Tokens and seconds are means per prompt, with rejected drafts. "
+    "Brackets hold 95% intervals."
+)
+AUC_KEY = (
+    "The AUC is how often a gate doubts a wrong draft more than a right one: 0.5 is a coin, and 1 is perfect. The "
+    "verdict allows for the luck of trying several gates."
+)
 
 
 def interval(estimate: Estimate | None, style: str = ".1f", scale: int = 100) -> str:
@@ -39,11 +48,42 @@ def method_cells(entry: Mapping[str, Any]) -> list[str]:
         "-" if baseline else interval(entry["accuracy_difference"], "+.1f"),
         f"{entry['tokens']:.1f}",
         "-" if baseline else f"{round(100 * entry['token_saving']['value'])}",
-        "-" if entry["seconds"] is None else f"{entry['seconds']:.3f}",
+        "-" if entry.get("seconds") is None else f"{entry['seconds']:.3f}",
         "-" if entry["accepted"] is None else f"{100 * entry['accepted']:.0f}",
-        str(entry["incomplete"]),
-        str(entry["unreadable"]),
+        *(str(entry.get(name, "-")) for name in ("incomplete", "unreadable")),
     ]
+
+
+def table_rows(figures: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """The methods of a summary or of one of its groups, and then the random choice."""
+    return [*figures["methods"], *filter(None, [figures["random"]])]
+
+
+def chance_text(random: Mapping[str, Any], subject: str = "CopT") -> str:
+    """What share of thinking's gain CopT keeps for what share of its extra tokens, from `random_choice`'s figures."""
+    gain = f"Always thinking gains {interval(random['thinking_gain'], '+.1f')} points over the drafts alone."
+    kept, spent = random["gain_kept"], random["extra_tokens"]
+    if kept is None or spent is None:
+        what = "gain" if kept is None else "extra cost"
+        return f"{gain} Thinking's {what} is too small or too uncertain to say what share of it {subject} has."
+    # Beyond these ends, a coin would always think, or never.
+    coin = min(1.0, max(0.0, spent["value"]))
+    verdict = (
+        "better than" if kept["low"] > coin else "worse than" if kept["high"] < coin else "not clearly better than"
+    )
+    return (
+        f"{gain} {subject} keeps {_share(kept)} of that gain, for {_share(spent)} of thinking's extra tokens. That is "
+        f"{verdict} a random choice between the draft and thinking, which keeps {coin:.0%} for no more tokens."
+    )
+
+
+def in_force_text(summary: Mapping[str, Any]) -> str:
+    random = summary["random"]
+    return chance_text(random, f"CopT at tau_a={random['tau_a']}")
+
+
+def _share(estimate: Estimate) -> str:
+    return f"{estimate['value']:.0%} [{estimate['low']:.0%}, {estimate['high']:.0%}]"
 
 
 def wait_cells(entry: Mapping[str, Any]) -> list[str]:
@@ -62,14 +102,16 @@ def _spread(wait: Mapping[str, float] | None, style: str) -> str:
 
 def wait_key(run: Mapping[str, Any]) -> str:
     """How the waits were taken."""
-    key = "Waits are the mean / the 95th percentile. Tokens include side passes, and those that a hedge drops."
+    key = (
+        "Waits are the mean / the 95th percentile. A step is one pass of the model. Hedged: with the option hedge, "
+        "which thinks beside the draft and drops the loser, to wait less for more tokens."
+    )
     if not (hardware := run.get("hardware")):
         return key
     return (
-        f"{key} Seconds are wall-clock on {hardware['device']}, from the start of a batch of up to "
-        f"{hardware['batch_size']} to a reply's end, and to the first token that is shown. They are added up from "
-        "separate calls, include the passes of all the gates that were scored, and take a hedge's second row to be "
-        "free. For one user's wait, pass --batch-size 1, and one gate as --gates."
+        f"{key} Seconds are estimates for {hardware['device']}, from the start of a batch of up to "
+        f"{hardware['batch_size']}. They are added up from separate calls, include every gate that was scored, and "
+        "take a hedge to cost no time. For one user's wait, pass --batch-size 1, and one gate as --gates."
     )
 
 
@@ -81,9 +123,10 @@ def options_text(options: Mapping[str, Any]) -> str:
 
 
 def change(saved: float, measure: str) -> str:
-    """A saving, as "12% fewer tokens" or "3% more time"."""
+    """A saving, as "12% fewer tokens" or "an estimated 3% more time". Times are put together from separate calls."""
     less, noun = {"tokens": ("fewer", "tokens"), "seconds": ("less", "time")}[measure]
-    return f"{abs(saved):.0%} {less if saved > 0 else 'more'} {noun}"
+    amount = f"{abs(saved):.0%}" if abs(saved) >= 0.01 else f"{abs(saved):.2%}"
+    return f"{'an estimated ' * (measure == 'seconds')}{amount} {less if saved > 0 else 'more'} {noun}"
 
 
 def grader_name(settings: Mapping[str, Any]) -> str:
@@ -94,12 +137,16 @@ def group_title(group: Mapping[str, Any]) -> str:
     return f"{group['column']} = {' '.join(group['value'].split())[:80]} ({group['prompts']} prompts)"
 
 
-def gate_areas(summary: Mapping[str, Any]) -> dict[str, Any]:
-    return {summary["gate"] if gate == "copt" else gate: area for gate, area in summary["gates"]["auc"].items()}
+def by_gate(summary: Mapping[str, Any], figure: str) -> dict[str, Any]:
+    """One of the gates' figures, with the gate in force under its own name."""
+    return {summary["gate"] if gate == "copt" else gate: value for gate, value in summary["gates"][figure].items()}
 
 
 def gate_cells(summary: Mapping[str, Any]) -> list[list[str]]:
-    return [[GATE_NAMES.get(gate, gate), interval(area, ".2f", 1)] for gate, area in gate_areas(summary).items()]
+    """Each gate's text under each of `GATE_COLUMNS`."""
+    verdicts = by_gate(summary, "against_chance")
+    areas = by_gate(summary, "auc").items()
+    return [[gate, interval(area, ".2f", 1), GATE_VERDICTS[verdicts[gate]]] for gate, area in areas]
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -113,16 +160,18 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         f"{settings['model']} on {settings['prompts']} prompts of {summary['source']}, grader {grader_name(settings)}"
     ]
     if summary["methods"]:
-        lines += ["", *_aligned([COLUMNS, *map(method_cells, summary["methods"])]), KEY, UNREAD_KEY]
+        lines += ["", *_aligned([COLUMNS, *map(method_cells, table_rows(summary))]), _wrapped(KEY)]
+        lines += ["", _wrapped(in_force_text(summary))] if summary["random"] else []
         lines += ["", *_aligned([WAIT_COLUMNS, *map(wait_cells, summary["methods"])]), _wrapped(wait_key(summary))]
     if gates["drafts"]:
-        title = f"AUC for spotting a wrong draft ({gates['wrong']} of {gates['drafts']} are wrong; 0.5 is chance)"
-        lines += ["", title, *_aligned(gate_cells(summary))]
+        title = f"AUC for spotting a wrong draft ({gates['wrong']} of the {gates['drafts']} drafts are wrong)"
+        lines += ["", title, *_aligned([GATE_COLUMNS, *gate_cells(summary)]), _wrapped(AUC_KEY)]
     for group in summary["groups"]:
-        rows = [COLUMNS, *map(method_cells, group["methods"])] if group["methods"] else gate_cells({**summary, **group})
+        methods = [COLUMNS, *map(method_cells, table_rows(group))]
+        rows = methods if group["methods"] else [GATE_COLUMNS, *gate_cells({**summary, **group})]
         lines += ["", group_title(group), *_aligned(rows)]
-    advice = [conclusion["headline"], *conclusion["findings"], conclusion["action"], f"  {conclusion['command']}"]
-    return "\n".join([*lines, *_noted(summary["notes"]), "", *advice])
+    advice = [*_concluded(conclusion["headline"], conclusion["findings"]), conclusion["action"]]
+    return "\n".join([*lines, *_noted(summary["notes"]), "", *advice, f"  {conclusion['command']}"])
 
 
 def calibration_text(calibration: Mapping[str, Any]) -> str:
@@ -147,11 +196,16 @@ def calibration_text(calibration: Mapping[str, Any]) -> str:
     always = {name.removeprefix("always_"): value for name, value in expected.items() if name.startswith("always_")}
     waits = map(wait_cells, [{"label": "always think", **always}, {"label": "calibrated", **expected}])
     lines += ["", *_aligned([WAIT_COLUMNS, *waits]), _wrapped(wait_key(calibration))]
-    return "\n".join([*lines, "", calibration["conclusion"], *_noted(calibration["notes"])])
+    advice = _concluded(calibration["conclusion"], calibration["findings"])
+    return "\n".join([*lines, *_noted(calibration["notes"]), "", *advice])
 
 
-def _wrapped(text: str) -> str:
-    return textwrap.fill(text, 120, break_on_hyphens=False)
+def _concluded(headline: str, findings: Sequence[str]) -> list[str]:
+    return [_wrapped(headline), *(_wrapped(f"- {finding}", "  ") for finding in findings)]
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(text, 120, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def _noted(notes: Sequence[str]) -> list[str]:

@@ -18,6 +18,7 @@ class Policy:
 
     Attributes:
         draft_max_new_tokens: A cap below the one with which the drafts were generated.
+        show_draft: `"never"` to hide a draft that the run showed to its thinking.
         hedge: The draft tokens after which thinking starts beside the draft.
     """
 
@@ -28,6 +29,7 @@ class Policy:
     early_exit: float | None = None
     give_up: float | None = None
     draft_max_new_tokens: int | None = None
+    show_draft: str | None = None
     hedge: int | None = None
 
     @classmethod
@@ -49,6 +51,7 @@ class Policy:
         others = {
             "tau_r": self.tau_r,
             "draft_max_new_tokens": self.draft_max_new_tokens,
+            "show_draft": self.show_draft,
             "draft": None if self.draft else False,
         }
         return {"gate": self.gate, **thresholds, **{name: value for name, value in others.items() if value is not None}}
