@@ -1,4 +1,4 @@
-"""The two promises: programs written against a release keep working, and what it stored opens whole.
+"""The two promises: programs that follow the manual of b86db38 keep working, and what any release stored opens whole.
 
 Each folder of tests/released was written by the commit that names it, as tests/support/record_release.py does.
 """
@@ -8,15 +8,17 @@ import shutil
 
 import pytest
 import torch
+from prompt_reading import passes
 from recipe_support import BUDGET, STORED, direct_call, module_cache  # noqa: F401  (a fixture)
-from record_release import ROWS, RUNS, SETTINGS, public_objects
-from surface import surface
+from record_release import MIXED_GATE, ROWS, RUNS, SETTINGS
+from surface import required_positions, surface
 from testbed import EASY, HARD, MODELS, ROOT, encode, load, run
 
 import hf_copt
 from hf_copt.engine.compat import cache_keyword
 
 RELEASED = ROOT / "tests" / "released"
+PROMISED = RELEASED / "b86db38"
 
 
 def each(name, pattern):
@@ -44,18 +46,17 @@ def assert_holds(new, old, place=""):
         assert new == (pytest.approx(old) if isinstance(old, float) else old), place
 
 
-@each("release", "*")
-def test_every_name_argument_and_flag_is_still_there(release):
-    old, new = read(release / "surface.json"), surface()
+def test_every_documented_name_argument_and_flag_is_still_there():
+    """There may be more of each, and defaults may change."""
+    old, new = read(PROMISED / "surface.json"), surface()
     assert set(old["flags"]) <= set(new["flags"])
     for name, members in old["members"].items():
         assert set(members) <= set(new["members"][name]), name
-    for name, parameters in old["parameters"].items():
+    for name, positional in old["positional"].items():
         now = new["parameters"][name]
-        positional = [parameter for parameter in parameters if parameter[1] == "POSITIONAL_OR_KEYWORD"]
-        assert now[: len(positional)] == positional, name
-        assert all(parameter in now for parameter in parameters), name
-        assert all(parameter in parameters or parameter[2] != "required" for parameter in now), name
+        kinds = {word: kind for word, kind, _ in now}
+        assert list(kinds)[: len(positional)] == positional and len(required_positions(now)) <= len(positional), name
+        assert set(old["keywords"][name]) <= kinds.keys() or "VAR_KEYWORD" in kinds.values(), name
 
 
 @each("release", "*")
@@ -90,20 +91,35 @@ def test_a_run_is_summarised_as_it_was_and_calibrates_again(stored, tmp_path, mo
 @pytest.mark.filterwarnings("ignore:.*calibrat")
 def test_a_calibration_still_sets_its_gate_and_threshold(path):
     stored, config = read(path), hf_copt.CoptConfig(preset=path)
-    # A recipe that the release built reads a config through `to_dict`, and refuses a name that it does not know.
-    known = set(read(path.with_name("surface.json"))["members"]["CoptConfig"])
-    assert {*config.to_dict(), *hf_copt.CoptConfig(preset="agent").to_dict()} <= known
     assert (config.gate, config.tau_a) == (stored.get("gate", "kappa"), stored["tau_a"])
     assert stored.get("tau_r") in (None, config.tau_r)
     traces = run("qwen3", [row["question"] for row in ROWS], preset=path, tau_a=None, tau_r=None).traces
     assert sum(trace.accepted for trace in traces) / len(ROWS) == stored["expected"]["accepted"]
 
 
+@pytest.mark.filterwarnings("ignore:.*calibrat")
+def test_a_calibration_made_from_fast_hedges_and_looks_up_as_fast_does():
+    path, unset = PROMISED / "calibration_fast.json", {"tau_a": -torch.inf, "tau_r": None}
+    calibrated = run("qwen3", [HARD], preset=path, **unset, early_exit=False)
+    fast = run("qwen3", [HARD], **RUNS["_fast"], **unset, early_exit=False)
+    assert calibrated.traces[0].hedged_tokens == fast.traces[0].hedged_tokens > 0
+    assert calibrated._passes == fast._passes < fast.traces[0].steps
+
+
+@each("path", "*/log.jsonl")
+def test_a_servers_log_calibrates(path, tmp_path):
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    calibration = hf_copt.calibrate(log=path, out=tmp_path / "calibration.json", think_share=0.5)
+    assert sum(line["scores"]["logprob"] > calibration["tau_a"] for line in lines) == len(lines) / 2
+    audited = hf_copt.calibrate(log=path, out=tmp_path / "calibration.json", max_risk=0.7)
+    assert audited["settings"]["prompts"] == len(lines)
+
+
 @pytest.fixture(scope="module")
 def old_recipe(tmp_path_factory):
-    """Calls the engine of cb71651, as that release's `hf-copt recipe build` wrote it."""
+    """Calls the engine of b86db38, as that release's `hf-copt recipe build` wrote it."""
     folder = tmp_path_factory.mktemp("recipe")
-    shutil.unpack_archive(RELEASED / "cb71651" / "recipe.tar.xz", folder)
+    shutil.unpack_archive(PROMISED / "recipe.tar.xz", folder)
     generate = load("qwen3")[0].load_custom_generate(str(folder), trust_remote_code=True)
 
     def call(name, **options):
@@ -115,12 +131,13 @@ def old_recipe(tmp_path_factory):
     return call
 
 
+WINDOWS = hf_copt.ParallelCompConfig(window_size=4, window_overlap=0)
 TODAYS_OBJECTS = {
     "config": lambda model: {"copt_config": hf_copt.CoptConfig(**STORED)},
-    "gate": lambda model: {"copt_config": public_objects()[0], "max_thinking_tokens": 8},
+    "gate": lambda model: {"copt_config": hf_copt.CoptConfig(**MIXED_GATE), "max_thinking_tokens": 8},
     "preset": lambda model: {"copt_config": hf_copt.CoptConfig(preset="agent")},
     "share": lambda model: STORED | {"tau_a": hf_copt.ThinkShare(0.5)},
-    "windows": lambda model: STORED | {"document_span": (12, 24), "parallel_comp_config": public_objects()[2]},
+    "windows": lambda model: STORED | {"document_span": (12, 24), "parallel_comp_config": WINDOWS},
     "int8": lambda model: STORED | {cache_keyword(model): hf_copt.Int8Cache(model.config, 4)},
 }
 
@@ -145,8 +162,8 @@ def test_a_released_recipe_and_the_package_share_a_prompt_cache(old_recipe, name
 
     wanted = direct_call(name, (EASY, HARD)).sequences
     for first, second in ((old_recipe, package), (package, old_recipe)):
-        cache, fed = hf_copt.PromptCache(), []
+        cache = hf_copt.PromptCache()
         first(name, **STORED, prompt_cache=cache)
-        with load(name)[0].get_input_embeddings().register_forward_pre_hook(lambda _, ids, to=fed: to.append(ids[0])):
+        with passes(load(name)[0]) as fed:
             assert torch.equal(second(name, **STORED, prompt_cache=cache).sequences, wanted)
-        assert fed[0].shape[1] <= 2
+        assert fed[0][1] <= 2

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import inspect
+import re
 
 import hf_copt
 from hf_copt.cli.main import COMMANDS
@@ -46,3 +47,31 @@ def surface():
             importlib.import_module(f"hf_copt.cli.{command}").add_arguments(parser)
             found["flags"] += flags(parser, command)
     return found
+
+
+def documented(found, root):
+    """The part of a surface that the user docs of the checkout at `root` show, without the defaults.
+
+    A name counts if it stands in their code, as itself or as a flag. A function's positional arguments are those
+    that it requires.
+    """
+    pages = [root / "README.md", *(page for page in root.glob("docs/**/*.md") if page.name != "development.md")]
+    text = "\n".join(page.read_text(encoding="utf-8") for page in pages)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))
+    words = set(re.findall(r"\w+", code)) | {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", code)}
+    spelt = {*re.findall(r"--[\w-]+", code), *re.findall(r"[\w-]+", code)}
+    names = [name for name in found["members"] if name in words]
+    callables = {name: found["parameters"][name] for name in names if name in found["parameters"]}
+    return {
+        "members": {name: [member for member in found["members"][name] if member in words] for name in names},
+        "positional": {name: required_positions(given) for name, given in callables.items()},
+        "keywords": {
+            name: [word for word, kind, _ in given if word in words and not kind.startswith("VAR")]
+            for name, given in callables.items()
+        },
+        "flags": [flag for flag in found["flags"] if spelt.issuperset(flag.split())],
+    }
+
+
+def required_positions(given):
+    return [name for name, kind, default in given if kind == "POSITIONAL_OR_KEYWORD" and default == "required"]
