@@ -3,6 +3,7 @@
 import argparse
 import sys
 from pathlib import Path
+from unicodedata import normalize
 
 from hf_copt.api.interactive.ask import ask
 from hf_copt.api.interactive.document import DEFAULT_WINDOW_SIZE
@@ -33,8 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    question = sys.stdin.read().strip() if args.question == "-" else args.question
-    document = None if args.document is None else read_text(args.document)
+    # Some systems save an accent apart from its letter, and many tokenizers would then see another word.
+    question = normalize("NFC", sys.stdin.read().lstrip("\ufeff").strip() if args.question == "-" else args.question)
+    document = None if args.document is None else normalize("NFC", read_text(args.document))
     trace = ask(question, show=not args.json, document=document, **given(args, "question", "json", "document"))
     if args.json:
         print(trace.to_json())

@@ -10,6 +10,8 @@ SLICE_CHARACTERS = 1 << 19
 LEAD_CHARACTERS = 64
 # No usual token spans the end of a word that a space follows, or else the start of a line.
 _LAST_BOUNDARY = re.compile(r".*\w(?= \w)|.*\n(?=\w)", re.DOTALL)
+# Python keeps the bytes of an argument or of standard input that it could not decode as these.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def tokenise(tokenizer: Any, text: str, positions: int | None = None, add_special_tokens: bool = False) -> list[int]:
@@ -19,6 +21,8 @@ def tokenise(tokenizer: Any, text: str, positions: int | None = None, add_specia
         special = add_special_tokens and not start
         return list(tokenizer(text[start:stop], add_special_tokens=special, verbose=False)["input_ids"])
 
+    if broken := _SURROGATE.search(text):
+        raise ValueError(f"The prompt is not valid text at {text[broken.start() :][:20]!r}. Give it in UTF-8.")
     start = _slice_end(text, 0)
     ids = encode(0, start)
     while start < len(text):

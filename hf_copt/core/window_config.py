@@ -19,7 +19,8 @@ class ParallelCompConfig:
 
     Attributes:
         window_size: The most document tokens in a window. By default, all the room that the model's positions leave.
-        keep_windows: How many windows are kept. Default 3.
+        keep_windows: How many windows are kept. Default 3, or all of a document that fits the model's positions if
+            `window_size` is not set either.
         capacity: Thin each kept window's cache to this many tokens for each head. Off by default.
         eviction: Thin each `"window"` as it is encoded (default), or the joined cache in one `"stage"`.
         attention_calibration: `(region, (first_layer, stop_layer))` pairs, with layers as in `range`. In those

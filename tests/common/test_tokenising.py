@@ -62,3 +62,9 @@ def test_a_huge_question_is_refused_after_little_of_it_is_read():
     chat = [{"role": "user", "content": "a 1 " * 200}]
     whole = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False, enable_thinking=True)
     assert prompt_ids(Vocabulary(tokenizer), chat, {}, positions=500) == whole
+
+
+def test_bytes_that_were_not_text_are_refused_by_their_place():
+    question = "a 1 café".encode("latin-1").decode(errors="surrogateescape")
+    with pytest.raises(ValueError, match=r"not valid text at '\\udce9.*UTF-8"):
+        prompt_ids(Vocabulary(load("qwen3")[1]), [{"role": "user", "content": question}], {})

@@ -63,8 +63,7 @@ def document_options(backend: TransformersBackend, document: str, options: Mappi
         if length > min(held, positions):
             extra["window_size"] = DEFAULT_WINDOW_SIZE
         else:
-            # The default window takes all the room. If the reply's share leaves too little for one, none is dropped.
-            extra["keep_windows"] = config.keep_windows or length
+            # The default window takes all the room that the reply and its draft leave.
             budget = min(budget, max(budget // 4, (positions - length) // 3))
     if "max_new_tokens" not in options and "max_length" not in options:
         extra["max_new_tokens"] = budget

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from hf_copt.core.formats.vocabulary import PARTIAL_CHARACTER, Vocabulary
-from hf_copt.core.window_config import DEFAULT_OVERLAP
+from hf_copt.core.window_config import DEFAULT_KEEP_WINDOWS, DEFAULT_OVERLAP
 from hf_copt.engine.call.request import Request
 
 
@@ -22,6 +22,7 @@ class Layout:
     columns: list[int]
     chunks: list[tuple[int, int]]
     overlap: int  # how many tokens each chunk shares with the next
+    keep: int  # how many chunks the answer is drawn from
 
     def columns_needed(self) -> int:
         """The length of the cache if every window is kept."""
@@ -90,7 +91,10 @@ def lay_out(request: Request, limit: int, reserve: int) -> list[Layout]:
         if overlap >= size and len(document) > size:
             raise ValueError(f"`window_overlap` ({overlap}) must be less than a window ({size} tokens). Lower it.")
         chunks = cut_windows(len(document), size, overlap)
-        layouts.append(Layout(prefix, document, question, columns[1], chunks, overlap))
+        # Where only the reply's share of the positions splits a document, none of it is dropped unless the call asks.
+        fits = request.window_config.window_size is None and len(document) <= limit
+        keep = request.window_config.keep_windows or (len(chunks) if fits else DEFAULT_KEEP_WINDOWS)
+        layouts.append(Layout(prefix, document, question, columns[1], chunks, overlap, keep))
     return layouts
 
 

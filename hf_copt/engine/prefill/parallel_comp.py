@@ -15,7 +15,6 @@ from torch.nn.functional import cross_entropy, pad
 
 from hf_copt.core.events import WindowEvent
 from hf_copt.core.trace import Window
-from hf_copt.core.window_config import DEFAULT_KEEP_WINDOWS
 from hf_copt.engine.cache.build import LayerFactory, build_cache, stock_layers
 from hf_copt.engine.cache.kinds import layer_kind
 from hf_copt.engine.cache.layers import AttentionLayer
@@ -186,7 +185,7 @@ class _Encoder:
                 losses.append(loss)
                 if self._handle is not None:
                     self._handle.store(self._variant, self._tokens(chunk.start, chunk.stop), pasts[slot], {})
-                if len(kept) == (config.keep_windows or DEFAULT_KEEP_WINDOWS):
+                if len(kept) == layout.keep:
                     worst = max(kept, key=lambda index: (losses[index], index))
                     if loss >= losses[worst]:
                         continue

@@ -34,7 +34,7 @@ class PromptCache:
     """Pass one object as `prompt_cache=` to every call, from any thread, to prefill only what is new in each prompt.
 
     It serves the model that first uses it, and checks at each call that the model still computes the same. That costs
-    about two steps of decoding. It is not used while the model has forward hooks of yours.
+    a few steps of decoding. It is not used while the model has forward hooks of yours.
 
     Args:
         max_bytes: The most that it holds, on the model's devices. What was used least recently goes first.

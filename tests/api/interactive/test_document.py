@@ -77,12 +77,13 @@ def test_windows_overlap_by_default(capsys, folder, tmp_path):
 
 def test_json_has_the_passages_however_the_file_was_saved(capsys, folder, tmp_path):
     results = []
-    for content in (TEXT, "\ufeff\r\n" + TEXT.replace("\n", "\r\n")):
+    text = TEXT.replace("e", "\xe9", 2)
+    for content in (text, "\ufeff\r\n" + text.replace("\n", "\r\n").replace("\xe9", "e\u0301")):
         (tmp_path / "text").write_bytes(content.encode())
         results.append(json.loads(ask(capsys, folder, tmp_path / "text", "--json")[1]))
     assert results[0] == results[1]
     assert len(results[0]["passages"]) == 2
-    assert all(passage["text"] in TEXT for passage in results[0]["passages"])
+    assert all(passage["text"] in text for passage in results[0]["passages"])
     assert CoptTrace.from_dict(results[0]).answer == results[0]["answer"]
 
 

@@ -276,6 +276,14 @@ def test_by_default_a_fact_lies_whole_in_some_window_wherever_it_stands(size, fa
     assert all(any(start <= at and at + fact <= stop for start, stop in spans) for at in range(4, 601 - fact))
 
 
+@pytest.mark.parametrize(("positions", "options", "dropped"), [(64, {}, 0), (64, {"keep_windows": 2}, 2), (46, {}, 1)])
+def test_by_default_nothing_is_dropped_of_a_document_that_fits(positions, options, dropped):
+    model = family("Llama", max_position_embeddings=positions)
+    (windows,) = generate(model, window_size=None, max_new_tokens=positions - 14 - 12, **options).windows
+    assert [window.span for window in windows] == CHUNKS
+    assert sum(not window.kept for window in windows) == dropped
+
+
 def test_the_overlap_reaches_the_windows_and_must_be_less_than_one():
     options = {"document_span": (4, 26), "window_size": 10, "max_new_tokens": 5, "tau_a": 9.0}
     spans = [window.span for window in run("qwen3", [HARD], window_overlap=4, **options).windows[0]]
