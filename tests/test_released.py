@@ -71,7 +71,7 @@ def test_traces_open_whole(release):
 @each("stored", "*/run*")
 def test_a_run_is_summarised_as_it_was_and_calibrates_again(stored, tmp_path, monkeypatch):
     folder, suffix = shutil.copytree(stored, tmp_path / "run"), stored.name.removeprefix("run")
-    monkeypatch.delattr(hf_copt.engine.strategies, "decode")  # nothing may be generated
+    monkeypatch.delattr(hf_copt.engine.strategies, "Call")  # nothing may be generated
     old, new = (
         read(folder / "summary.json"),
         hf_copt.evaluate(MODELS / "qwen3", ROWS, folder, **SETTINGS, **RUNS[suffix]),

@@ -1,5 +1,6 @@
 """The events that `on_event=` receives. `row` is the row's index in the returned tensor."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -48,7 +49,7 @@ class ChunkEvent:
 
 @dataclass(frozen=True)
 class TraceEvent:
-    """The call is over. One comes for each row, in order."""
+    """A row has finished. Rows may finish in any order."""
 
     row: int
     trace: CoptTrace
@@ -75,8 +76,13 @@ class TraceRecorder:
 
     def __init__(self) -> None:
         self.traces: list[CoptTrace] = []
+        self._finished: list[int] = []  # the rows of the latest call that have their traces, in order
 
     def __call__(self, event: Event) -> None:
+        place = bisect_left(self._finished, event.row)
+        if self._finished[place : place + 1] == [event.row]:  # a finished row sends no more, so this is another call
+            self._finished, place = [], 0
         # By field, not by class: a self-contained recipe has its own copy of the event classes.
         if (trace := getattr(event, "trace", None)) is not None:
-            self.traces.append(trace)
+            self.traces.insert(len(self.traces) - len(self._finished) + place, trace)
+            self._finished.insert(place, event.row)

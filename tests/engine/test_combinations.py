@@ -134,3 +134,29 @@ def check(name, seed):
 def test_side_passes_hedges_and_other_savings_change_no_reply(name):
     traces = [trace for seed in range(SEEDS) for trace in check(name, seed)]
     assert any(trace.hedged_tokens for trace in traces) and any(trace.readiness for trace in traces)
+
+
+def check_refill(name, seed):
+    """Compare one random call with and without a limit on its running rows, and return its traces."""
+    rng = random.Random(f"refill {name} {seed}")
+    options = method(rng, load(name)[1].eos_token_id)
+    chats, slots = [chat(rng) for _ in range(rng.choice([4, 5]))], rng.choice([1, 2, 2, 3, 3])
+    fast = savings(rng, name, options, slots) | {"streamer": None, "max_running_rows": slots}
+    if rng.random() < 0.3:
+        options["stopping_criteria"] = [hf_copt.GenerationGuard(None, None, 1, block_size=2, repeats=4)]
+    (got, _), (want, _) = generate(name, chats, **options, **fast), generate(name, chats, **options)
+    where = seed, options, fast
+    assert torch.equal(got.sequences, want.sequences), where
+    torch.testing.assert_close(got.logits, want.logits, atol=5e-3, rtol=1e-3, msg=str(where))
+    for trace, plain in zip(got.traces, want.traces, strict=True):
+        assert [getattr(trace, field) for field in SAME] == [getattr(plain, field) for field in SAME], where
+        assert trace.scores == pytest.approx(plain.scores, abs=3e-4, rel=5e-3), where
+        assert trace.kappa_r == pytest.approx(plain.kappa_r, abs=3e-4, rel=5e-3), where
+    return got.traces
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", NAMES)
+def test_refill_changes_no_reply(name):
+    traces = [trace for seed in range(SEEDS) for trace in check_refill(name, seed)]
+    assert any(trace.thinking for trace in traces) and any(trace.readiness for trace in traces)

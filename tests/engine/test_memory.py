@@ -15,7 +15,7 @@ def each_step(monkeypatch):
 
     def register(look):
         feed, seen = batch.Batch.feed, []
-        monkeypatch.setattr(batch.Batch, "feed", lambda self, tokens: feed(self, tokens) or seen.append(look(self)))
+        monkeypatch.setattr(batch.Batch, "feed", lambda self, *args: feed(self, *args) or seen.append(look(self)))
         return seen
 
     return register

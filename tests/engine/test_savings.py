@@ -51,12 +51,33 @@ def test_fast_hedges_only_a_small_batch(rows, hedges):
 
 
 @pytest.mark.parametrize(("method", "hedged"), [(None, []), (WIDENED_BFLOAT16, [1])])
-def test_fast_counts_on_less_where_the_dtype_is_emulated(monkeypatch, method, hedged):
-    monkeypatch.setattr(speed, "is_emulated", lambda dtype: True)
+def test_fast_counts_on_less_without_the_kernel_and_where_the_dtype_is_emulated(monkeypatch, method, hedged):
     monkeypatch.setattr(speed, "streaming_method", lambda dtype: method)
-    model = load("qwen3")[0]
-    assert [rows for rows in (1, 2, 3) if speed.hedging_pays(model, {}, rows)] == hedged
-    assert not speed.lookup_pays(model, {}, 1)
+    hedges = {rows: run("qwen3", [HARD] * rows, preset="fast", **THINK).traces[0].hedged_tokens for rows in (1, 2)}
+    assert [rows for rows, tokens in hedges.items() if tokens] == hedged
+    assert not speed.lookup_pays(load("qwen3")[0], {}, 1)
+
+
+@pytest.mark.parametrize(("options", "hedges"), [({"preset": "fast"}, False), ({"hedge": True}, True)])
+def test_a_long_prompt_is_copied_for_a_hedge_only_on_request(monkeypatch, options, hedges):
+    monkeypatch.setattr(speed, "SHORT_PROMPT_TOKENS", 8)
+    monkeypatch.setattr(speed, "COPY_SHARE", 1000)
+    assert bool(run("qwen3", [HARD], **options, **THINK).traces[0].hedged_tokens) == hedges
+
+
+def test_cudnn_plans_nothing_for_the_passes_after_the_prompt_and_is_left_on():
+    planned = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                planned.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return function(*args, **(kwargs or {}))
+
+    with Watch():
+        run("qwen3", [HARD], tau_a=-math.inf)
+    assert sum(planned) == load("qwen3")[0].config.num_hidden_layers < len(planned)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
 
 
 @pytest.mark.parametrize(("name", "looks_up"), [("qwen3", True), ("qwen3_5", False)])

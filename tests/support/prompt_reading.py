@@ -10,7 +10,7 @@ from slow_reference import assert_same
 from testbed import load
 from tiny_models import end_drafts
 
-from hf_copt.engine import strategies
+from hf_copt.engine import running
 from hf_copt.engine.prefill import model_state, prefiller
 
 
@@ -75,7 +75,7 @@ def prompt_passes(model):
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("prefill", "prefill_windows"):
-            patch.setattr(strategies, name, partial(observed, getattr(strategies, name)))
+            patch.setattr(running, name, partial(observed, getattr(running, name)))
         yield shapes
 
 

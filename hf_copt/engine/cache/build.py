@@ -65,7 +65,7 @@ def stock_layers(model: Any) -> list[Any]:
     return list(layers)
 
 
-def layer_factory(given: Any, implementation: str | None, most: int) -> LayerFactory:
+def layer_factory(given: Any, implementation: str | None, most: int | None = None) -> LayerFactory:
     """How keys and values are held, from the caller's cache or `cache_implementation`, for `most` columns."""
     if hasattr(given, "int8_settings") or implementation == "quantized":
         settings = getattr(given, "int8_settings", (DEFAULT_RECENT_WINDOW, "token"))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hf_copt.engine.cache.store import ALL_ROWS, BatchIndex, Columns
 
@@ -21,9 +22,12 @@ class Int8Store:
     """
 
     def __init__(self, recent_window: int, granularity: str) -> None:
-        self.start = self.end = self._origin = 0
         self._recent_window = recent_window
         self.block, self._axes = GRANULARITIES[granularity]
+        self._start_at(0)
+
+    def _start_at(self, column: int) -> None:
+        self.start = self.end = self._origin = column
         self._codes = Columns(spare=SPARE_COLUMNS)
         self._scales = Columns(spare=SPARE_COLUMNS // self.block)
         self._recent = torch.empty(0, 0, 0, 0)
@@ -94,6 +98,18 @@ class Int8Store:
         blocks = (min(self.start, self._boundary) - self._origin) // self.block
         self._codes.forget(blocks * self.block)
         self._scales.forget(blocks)
+
+    def widen(self, first: int) -> None:
+        if first >= self.start:
+            return
+        # Whole blocks are put in front, so that the others are quantised to the codes that they had.
+        held = min(self.start, self._boundary)
+        held -= (held - self._origin) % self.block
+        added = max(0, -((first - held) // self.block)) * self.block
+        columns = pad(self.read(held), (0, 0, added, 0))
+        self._start_at(held - added)
+        self.append(columns)
+        self.start = first
 
     def renumber(self, shift: int) -> None:
         self.start, self.end, self._origin = self.start - shift, self.end - shift, self._origin - shift

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
-from hf_copt.engine.cache.store import BatchIndex, Columns, Store
+from hf_copt.engine.cache.store import BatchIndex, Columns, Store, join_rows
 
 
 class Layer(Protocol):
@@ -45,6 +45,13 @@ class Layer(Protocol):
 
     def select(self, slots: Sequence[int]) -> None:
         """Keep these slots, in this order."""
+
+    def join(self, other: Any, slots: Sequence[int]) -> None:
+        """Put the rows of `other`, the same layer of another cache, in place of `slots`.
+
+        Both have marked their prompts. The rows end at the last column, and if `other` has more columns, this layer
+        gains as many in front.
+        """
 
     def trim(self, count: int) -> None:
         """Free the first `count` columns, which no slot can see."""
@@ -189,6 +196,16 @@ class AttentionLayer(WindowedLayer):
     def select(self, slots: Sequence[int]) -> None:
         for store in (*self.all_stores, *self._prompt):
             store.select(slots)
+
+    def join(self, other: "AttentionLayer", slots: Sequence[int]) -> None:
+        if not self.get_seq_length():
+            return
+        for store, source in zip([*self.stores, *self._prompt], [*other.stores, *other._prompt], strict=True):
+            store.renumber(min(0, store.end - source.end))
+        for store, source in zip(self.stores, other.stores, strict=True):
+            join_rows(store, source, slots, self.first_seen(store.end - self.lookback.columns))
+        for kept, source in zip(self._prompt, other._prompt, strict=True):
+            join_rows(kept, source, slots, 0)
 
     def trim(self, count: int) -> None:
         if self.get_seq_length():
@@ -336,6 +353,10 @@ class RecurrentLayer(LinearAttentionLayer):
             table[key] = table[key][index]
         self._prompt = [state[index] for state in self._prompt]
         self._checkpoint = [state[index] for state in self._checkpoint]
+
+    def join(self, other: "RecurrentLayer", slots: Sequence[int]) -> None:
+        for state, source in zip([*self.states(), *self._prompt], [*other.states(), *other._prompt], strict=True):
+            state[list(slots)] = source.to(state.dtype)
 
     def trim(self, count: int) -> None:
         """A running state has no columns."""

@@ -5,6 +5,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hf_copt.engine.compat import to_device
 
@@ -35,6 +36,9 @@ class Store(Protocol):
 
     def forget(self, before: int) -> None:
         """Columns before this one will not be read again."""
+
+    def widen(self, first: int) -> None:
+        """Hold the columns from `first` on. Those that are new are zeros."""
 
     def renumber(self, shift: int) -> None:
         """Subtract `shift` from every column's number."""
@@ -73,11 +77,10 @@ class Columns:
     def reserve(self, count: int) -> None:
         if self.end + count - self.offset <= self.buffer.shape[2]:
             return
-        if not self._pinned:
+        if self._pinned:
+            self._move_to_front(self._live().clone())
+        else:
             self._reallocate(self._capacity(count))
-            return
-        buffer, self.buffer, self.offset = self.buffer, self._live().clone(), self.start
-        self.pin(buffer)
 
     def pin(self, buffer: Tensor) -> None:
         """Move into `buffer` and stay there, for captured steps. They read all of it, so the rest is zeroed."""
@@ -116,8 +119,15 @@ class Columns:
             if not self._pinned and self.start - self.offset > self._spare():
                 self._reallocate(self._capacity(0))
 
+    def widen(self, first: int) -> None:
+        if first < self.start:
+            live, self.start = pad(self._live(), (0, 0, self.start - first, 0)), first
+            self._move_to_front(live)
+
     def renumber(self, shift: int) -> None:
         self.start, self.end, self.offset = self.start - shift, self.end - shift, self.offset - shift
+        if self._pinned and self.offset < 0:  # a captured step has a column of the mask for each of the buffer's
+            self._move_to_front(self._live().clone())
 
     def select(self, rows: Sequence[int]) -> None:
         if self.buffer.shape[0] == 0:
@@ -134,6 +144,13 @@ class Columns:
     def _live(self) -> Tensor:
         return self.buffer[:, :, self.start - self.offset : self.end - self.offset]
 
+    def _move_to_front(self, live: Tensor) -> None:
+        """Hold `live`, a copy of the columns: in the pinned buffer, if there is one and they fit."""
+        home, self.buffer, self.offset = self.buffer, live, self.start
+        self._pinned = self._pinned and live.shape[2] <= home.shape[2]
+        if self._pinned:
+            self.pin(home)
+
     def _spare(self) -> int:
         return max(self._min_spare, (self.end - self.start) * self._min_spare // (8 * MIN_SPARE_COLUMNS))
 
@@ -148,6 +165,18 @@ class Columns:
         self.buffer = live.new_empty(*live.shape[:2], capacity, live.shape[3])
         self.buffer[:, :, : live.shape[2]] = live
         self.offset = self.start
+
+
+def join_rows(store: Store, source: Store, slots: Sequence[int], first: int) -> None:
+    """Put the rows of `source` in place of `slots`, so that they end at the last column. `first` is the first needed.
+
+    The rest of those slots is zeroed, since a mask would not hide a NaN that an earlier row had left there.
+    """
+    store.widen(first)
+    width = store.end - store.start
+    for row, slot in enumerate(slots):
+        columns = source.read(max(source.start, source.end - width), rows=slice(row, row + 1))
+        store.write(slot, store.start, pad(columns, (0, 0, width - columns.shape[2], 0)))
 
 
 def as_index(slots: Sequence[int], device: torch.device) -> BatchIndex:

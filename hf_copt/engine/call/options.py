@@ -4,12 +4,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
+from hf_copt.core.config import OPTION_NAMES, CoptConfig
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.in_force import options_in_force
-from hf_copt.core.presets import AUTO, NAMES
+from hf_copt.core.presets import NAMES
 from hf_copt.core.validation import generation_setting
-from hf_copt.engine.call.speed import LOOKUP_TOKENS, hedging_pays, lookup_pays
+from hf_copt.engine.call.speed import LOOKUP_TOKENS, lookup_pays
 
 _LOOKUP = "prompt_lookup_num_tokens"
 
@@ -30,8 +30,6 @@ def take_options(model: Any, kwargs: dict[str, Any], stored: list[Any], vocabula
         and lookup_pays(model, kwargs, prompts)
     ):
         kwargs.setdefault(_LOOKUP, LOOKUP_TOKENS)  # an explicit None stays
-    if config.hedge == AUTO and not hedging_pays(model, kwargs, prompts):
-        config = resolve_config(config, {"hedge": False, "show_draft": config.show_draft})
     return config
 
 

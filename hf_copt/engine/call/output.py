@@ -22,3 +22,4 @@ class CoptOutput(GenerateDecoderOnlyOutput):
         traces: list[CoptTrace] = None  # type: ignore[assignment]
         windows: list[list[Window]] = None  # type: ignore[assignment]
         _passes: int = 0  # after the prompt's, for benchmarks
+        _tokens: list[list[int]] = None  # type: ignore[assignment]  # each row's new ones, without padding

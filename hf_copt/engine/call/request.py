@@ -3,7 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import compress
 from typing import Any
@@ -25,13 +25,14 @@ from hf_copt.core.config import OPTION_NAMES, CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.turns import turn_end
 from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.rows.row import Row
 from hf_copt.core.rows.rules import Role
-from hf_copt.core.validation import generation_setting
+from hf_copt.core.validation import generation_setting, whole_number
 from hf_copt.core.window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, resolve_window_config
 from hf_copt.engine.call.options import take_options, take_places
 from hf_copt.engine.call.support import check_model, refuse_arguments, warn_of_grammars
 from hf_copt.engine.call.tokenizer import tokenizer_of
-from hf_copt.engine.compat import CACHE_NAMES, end_ids, wants_synced_steps
+from hf_copt.engine.compat import CACHE_NAMES, end_ids, pad_id, wants_synced_steps
 from hf_copt.engine.decoding.processors import UnpaddedPenalty
 
 # `generate` passes these on to a recipe after using them to load it.
@@ -44,7 +45,8 @@ _PER_TOKEN = ("inputs", "input_ids", "inputs_embeds", "attention_mask", *PER_TOK
 DEFAULT_NEW_TOKENS = 20
 _STOCK_NAMES = frozenset(vars(GenerationConfig()))
 _PLAIN_ARGUMENTS = ("constraint_factory", "on_event", "document_span", "document", "prompt_cache")
-_OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", *_PLAIN_ARGUMENTS)
+_SLOTS = "max_running_rows"
+_OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", _SLOTS, *_PLAIN_ARGUMENTS)
 # A recipe of another release has its own copy of the engine. Raise this when what a `PromptCache` holds, or how it is
 # asked, changes.
 PROMPT_CACHE_PROTOCOL = 1
@@ -56,6 +58,7 @@ class Request:
 
     Attributes:
         config: `None` if the rows are to be decoded in the ordinary way.
+        indices: Each row's place in the call.
         ids: The prompts as given. They may be only the tail of `mask`, if `cache` holds the rest.
         model_inputs: What else the prompt's forward pass takes, such as positions and images.
         prompt_cache: A `PromptCache`, of this package or of a recipe's copy of it, or `None`.
@@ -68,6 +71,7 @@ class Request:
     window_config: ParallelCompConfig
     generation_config: Any
     vocabulary: Vocabulary
+    indices: Sequence[int]
     ids: Tensor
     caller_device: torch.device
     mask: Tensor
@@ -84,6 +88,7 @@ class Request:
     document_span: Any
     document: Any
     end_ids: list[int]
+    max_running_rows: int | None
     role: Role
     synced: bool
 
@@ -115,6 +120,21 @@ class Request:
     @property
     def max_new_tokens(self) -> int:
         return int(self.generation_config.max_length - self.ids.shape[1])
+
+    def for_rows(self, rows: Sequence[Row]) -> "Request":
+        """The request to prefill only `rows`, whose prompts are nothing but their tokens."""
+        ids, mask = left_padded([row.prompt.ids for row in rows], pad_id(self.generation_config), self.ids.device)
+        inputs = {name: value for name, value in self.model_inputs.items() if name in ("logits_to_keep", "use_cache")}
+        axes = self.model_inputs.get("position_ids", self.ids).shape[:-2]
+        inputs["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0).expand(*axes, -1, -1)
+        return replace(self, indices=[row.index for row in rows], ids=ids, mask=mask, model_inputs=inputs)
+
+
+def left_padded(prompts: Sequence[Sequence[int]], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """`(rows, tokens)`: the ids, and a mask that is false on their padding."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
+    return ids, torch.arange(width, device=device) >= ids.new_tensor([[width - len(prompt)] for prompt in prompts])
 
 
 def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:
@@ -165,6 +185,8 @@ def _take_own(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool)
         return value
 
     vocabulary = Vocabulary(kwargs.pop("tokenizer", None), partial(tokenizer_of, model))
+    if (slots := generation_setting(model, kwargs, _SLOTS)) is not None:
+        kwargs[_SLOTS] = whole_number(_SLOTS, slots, 1)
     config = take_options(model, kwargs, stored, vocabulary) if copt else None
     implementation = take_setting("cache_implementation")
     caches = [kwargs.pop(name) for name in CACHE_NAMES if name in kwargs]
@@ -181,6 +203,7 @@ def _take_own(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool)
         "criteria": list(kwargs.pop("stopping_criteria", ())),
         "stop_strings": _stop_strings(take_setting("stop_strings")),
         "allowed_tokens": kwargs.pop("prefix_allowed_tokens_fn", None),
+        _SLOTS: kwargs.pop(_SLOTS, None),
         "role": kwargs.pop("_role", "reply"),
         "synced": _is_synced(model, kwargs.pop("synced_gpus", None)),
         **{name: kwargs.pop(name, None) for name in _PLAIN_ARGUMENTS},
@@ -221,6 +244,7 @@ def _prepare(model: Any, kwargs: dict[str, Any], has_document: bool) -> dict[str
         mask = ids.new_ones(len(ids), kwargs.get("attention_mask", ids).shape[1])
     return {
         "generation_config": generation_config,
+        "indices": range(len(ids)),
         "ids": ids,
         "caller_device": caller_device,
         "mask": mask.to(ids.device, torch.bool, copy=True),

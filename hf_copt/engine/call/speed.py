@@ -4,17 +4,21 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from transformers import StaticCache
+from torch import Tensor
+from transformers import Cache, StaticCache
 
 from hf_copt.core.validation import generation_setting
+from hf_copt.engine.cache.int8 import cache_memory_bytes
 from hf_copt.engine.call.support import lookup_obstacle
 from hf_copt.engine.compat import CACHE_NAMES, wants_synced_steps
-from hf_copt.engine.model.cpu_kernels import WIDENED_BFLOAT16, is_emulated, kernels_enabled, streaming_method
+from hf_copt.engine.model.cpu_kernels import WIDENED_BFLOAT16, kernels_enabled, streaming_method
 from hf_copt.engine.model.hooks import has_inner_hooks
 
 LOOKUP_TOKENS = 4
 # How many tokens a pass takes in little more time than its read of the weights. The last is not measured.
 CPU_TOKENS, WIDENED_TOKENS, ACCELERATOR_TOKENS = 6, 3, 32
+# Prompts are copied for hedges if they are this short together, or add no more than this part of the weights.
+SHORT_PROMPT_TOKENS, COPY_SHARE = 512, 25
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -29,15 +33,21 @@ def free_tokens(model: Any, arguments: Mapping[str, Any]) -> int:
         return ACCELERATOR_TOKENS
     if getattr(model, "hf_quantizer", None) is not None:
         return 1
-    if kernels_enabled() and streaming_method(model.dtype) == WIDENED_BFLOAT16:
-        return WIDENED_TOKENS
-    return 1 if is_emulated(model.dtype) else CPU_TOKENS
+    # Without our kernel, x86 takes half as long again for a second token.
+    if not kernels_enabled() or (method := streaming_method(model.dtype)) is None:
+        return 1
+    return WIDENED_TOKENS if method == WIDENED_BFLOAT16 else CPU_TOKENS
 
 
-def hedging_pays(model: Any, arguments: Mapping[str, Any], prompts: int) -> bool:
-    """A processor of the caller's may keep a state for each row, which a hedge would upset."""
-    rows = prompts * (generation_setting(model, arguments, "num_return_sequences") or 1)
-    return 2 * rows <= free_tokens(model, arguments) and not arguments.get("logits_processor")
+def hedging_pays(model: Any, arguments: Mapping[str, Any], cache: Cache, mask: Tensor) -> bool:
+    """Whether a hedge beside each row of this prefilled `cache` costs next to nothing, in time and in memory.
+
+    A hedge has its own copy of the prompt's keys and values, which each step must read too.
+    """
+    if 2 * len(mask) > free_tokens(model, arguments):
+        return False
+    weights = sum(weight.numel() * weight.element_size() for weight in model.parameters())
+    return mask.numel() <= SHORT_PROMPT_TOKENS or cache_memory_bytes(cache) <= weights // COPY_SHARE
 
 
 def lookup_pays(model: Any, arguments: Mapping[str, Any], prompts: int) -> bool:
@@ -45,4 +55,5 @@ def lookup_pays(model: Any, arguments: Mapping[str, Any], prompts: int) -> bool:
     caches = (arguments.get(name) for name in CACHE_NAMES)
     static = setting("cache_implementation") == "static" or any(type(cache) is StaticCache for cache in caches)
     rows = prompts * (setting("num_return_sequences") or 1)
+    rows = min(rows, setting("max_running_rows") or rows)
     return free_tokens(model, arguments) > LOOKUP_TOKENS and not lookup_obstacle(model, rows, static)

@@ -20,7 +20,7 @@ MAX_LONGEST_MATCH = 32
 def stepper_factory(
     request: Request, runner: ModelRunner, steps: int, longest_span: int
 ) -> Callable[[DecodeCache], Stepper]:
-    """For at most `steps` steps, and replays of at most `longest_span` tokens, or 0 for none."""
+    """For `request`'s rows, at most `steps` steps, and replays of at most `longest_span` tokens, or 0 for none."""
     settings = request.generation_config
     if settings.prompt_lookup_num_tokens is not None:
         return _lookup(request, runner)

@@ -16,18 +16,19 @@ class StepOutputs:
 
     def __init__(self) -> None:
         self._chosen_from: dict[tuple[int, bool, int], Tensor] = {}
+        self.like = torch.empty(0)  # one row of a step's logits, for its width and device
 
     def keep(self, row: Row, values: Tensor) -> None:
         self._chosen_from[_place(row, len(row.raw))] = values
 
-    def aligned(self, rows: list[Row], returned: list[list[int]], like: Tensor) -> tuple[Tensor, ...]:
-        """A `(rows, vocabulary)` tensor for each column of the padded `returned` tokens, with the width of `like`.
+    def aligned(self, rows: list[Row], returned: list[list[int]]) -> tuple[Tensor, ...]:
+        """A `(rows, vocabulary)` tensor for each column of the padded `returned` tokens.
 
         Markers that were put in, and padding, are certain: 0 for that token and -inf for all others.
         """
         columns = []
         for column, tokens in enumerate(zip(*returned, strict=True)):
-            columns.append(like.new_full((len(rows), like.shape[1]), -torch.inf))
+            columns.append(self.like.new_full((len(rows), len(self.like)), -torch.inf))
             for row, token, values in zip(rows, tokens, columns[-1], strict=True):
                 source = row.transcript.sources[column] if column < len(row.transcript.ids) else None
                 if source is None or (kept := self._chosen_from.pop(_place(row, source), None)) is None:
@@ -66,6 +67,8 @@ class Chooser:
     def __call__(self, rows: list[Row], logits: Tensor) -> list[int]:
         """A token for each slot. That of a finished row, or of one with a forced token, means nothing."""
         self.allowed_logits = None if self.constraints is None else logits
+        for outputs in filter(None, (self.logits, self.scores)):
+            outputs.like = logits[0]
         choices = [row.next_choice() for row in rows]
         if not any(choice.is_open for choice in choices):
             return [0] * len(rows)

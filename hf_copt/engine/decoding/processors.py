@@ -10,7 +10,7 @@ from torch import Tensor
 from hf_copt.core.rows.choice import Choice
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.compat import to_device
-from hf_copt.engine.decoding.sampler import CUTTING_WARPERS
+from hf_copt.engine.decoding.sampler import CUTTING_WARPERS, WARPERS
 
 _MINIMUMS = (tf.MinLengthLogitsProcessor, tf.MinNewTokensLengthLogitsProcessor)
 # These read only the length of the history, which for them is the prompt's plus that of the returned tokens.
@@ -31,13 +31,28 @@ class UnpaddedPenalty(tf.RepetitionPenaltyLogitsProcessor):
     """Stands for the penalty that `repetition_penalty=` makes. It is shown histories without their padding."""
 
 
+_ROW_BLIND = {
+    *(*_BY_LENGTH, *WARPERS, *CUTTING_WARPERS, UnpaddedPenalty, tf.NoRepeatNGramLogitsProcessor),
+    *(tf.SequenceBiasLogitsProcessor, tf.NoBadWordsLogitsProcessor, tf.SuppressTokensLogitsProcessor),
+    *(tf.InfNanRemoveLogitsProcessor, tf.WatermarkLogitsProcessor),
+}
+
+
+def may_tell_rows_apart(processors: Sequence[Any]) -> bool:
+    """Whether one of them may keep something for each row, by its place in the batch."""
+    return any(type(processor) not in _ROW_BLIND for processor in processors)
+
+
 class Histories:
-    """Every row's prompt and raw stream without a rejected draft, left-padded. Finished rows go on with padding."""
+    """Every row's prompt and raw stream without a rejected draft, left-padded. Other rows go on with padding."""
 
     ids: Tensor
 
-    def __init__(self, prompts: list[list[int]], width: int, pad: int, device: torch.device) -> None:
-        self._prompts, self._width, self._pad, self._device = prompts, width, pad, device
+    def __init__(self, width: int, pad: int, device: torch.device) -> None:
+        self._width, self._pad, self._device = width, pad, device
+        self.restart()
+
+    def restart(self) -> None:
         self._rows: list[Row] = []
         self._rejected: list[bool] = []
 
@@ -48,7 +63,7 @@ class Histories:
             self._rows, self._rejected = rows, [row.rejected for row in rows]
             self._rebuild()
             return
-        latest = [[self._pad if row.done else row.raw[-1]] for row in rows]
+        latest = [[self._pad if row.done or not row.raw else row.raw[-1]] for row in rows]
         self.ids = torch.cat([self.ids, to_device(latest, self._device)], 1)
 
     def unpadded(self) -> Tensor:
@@ -57,27 +72,40 @@ class Histories:
         return torch.where(padding, self.ids.gather(1, self._pads), self.ids)
 
     def _rebuild(self) -> None:
-        histories = [prompt + row.history for prompt, row in zip(self._prompts, self._rows, strict=True)]
-        width = self._width + max(len(row.history) for row in self._rows)
+        histories = [[*row.prompt.ids, *row.history] for row in self._rows]
+        width = max(self._width + max(len(row.history) for row in self._rows), *map(len, histories))
         self.ids = torch.tensor([[self._pad] * (width - len(ids)) + ids for ids in histories], device=self._device)
         self._pads = torch.tensor([[width - len(ids)] for ids in histories], device=self._device)
 
 
 class Processors:
-    """A call's logits processors. They get the whole batch at every step, since some are bound to its size.
+    """A call's logits processors. They get as many rows at every step, since some are bound to that number.
 
-    While hedges run, they get it a second time, with each hedge in its row's place.
+    While hedges run, they get them a second time, with each hedge in its row's place.
+
+    Args:
+        rows: The rows that they are shown at first. Any other takes the place of a finished one.
+        width: That of the prompts from which the processors were made.
     """
 
-    def __init__(
-        self, processors: Sequence[Any], rows: list[Row], ids: Tensor, prompts: list[list[int]], pad: int
-    ) -> None:
-        self._rows, self._size, self._width = rows, len(rows), ids.shape[1]
+    def __init__(self, processors: Sequence[Any], rows: list[Row], width: int, pad: int, device: torch.device) -> None:
+        self._rows, self._size, self._width = list(rows), len(rows), width
+        self._places = {row.index: place for place, row in enumerate(rows)}
         self._processors = processors
         # The last step's scores before any warper among the processors cut their tail off.
         self.uncut: Tensor | None = None
         self._reads_ids = any(type(processor) not in _BY_LENGTH for processor in processors)
-        self._histories, self._hedges = (Histories(prompts, self._width, pad, ids.device) for _ in range(2))
+        self._histories, self._hedges = (Histories(width, pad, device) for _ in range(2))
+
+    def admit(self, rows: list[Row]) -> None:
+        """Call this when `rows` are about to take their first step."""
+        free = (place for place, row in enumerate(self._rows) if row.done)
+        for row in rows:
+            if row.index not in self._places:
+                self._places[row.index] = place = next(free)
+                del self._places[self._rows[place].index]
+                self._rows[place] = row
+        self._histories.restart()
 
     def advance(self) -> None:
         """Call this once before each step."""
@@ -90,7 +118,7 @@ class Processors:
         """The processed scores of the `running` rows. `logits` is left as it is."""
         if not self._processors:
             return logits
-        if not any(row.is_hedge for row in running):
+        if not any(row.is_hedge or row.done for row in running):
             scores, self.uncut = self._apply(running, logits, self._histories)
             return scores
         scores, uncut = logits.clone(), logits.clone()
@@ -103,7 +131,7 @@ class Processors:
 
     def _apply(self, running: list[Row], logits: Tensor, histories: Histories) -> tuple[Tensor, Tensor | None]:
         """The scores of rows whose indices differ, and those before any cut."""
-        indices = to_device([row.index for row in running], logits.device)
+        indices = to_device([self._places[row.index] for row in running], logits.device)
         scores, uncut = logits.new_zeros(self._size, logits.shape[1]).index_copy_(0, indices, logits), None
         for processor in self._processors:
             if uncut is None and type(processor) in CUTTING_WARPERS:
@@ -127,13 +155,13 @@ class Processors:
     def _by_length(self, processor: Any, running: list[Row], scores: Tensor) -> Tensor:
         groups: dict[int, list[int]] = {}
         for row in running:
-            choice = row.next_choice()
+            choice, place = row.next_choice(), self._places[row.index]
             if type(processor) is tf.SuppressTokensAtBeginLogitsProcessor:
                 # What a caller sees begin is the text of a draft or an answer, after the markers.
                 if choice.at_first_word and not choice.allowed:
-                    groups.setdefault(processor.begin_index - self._width, []).append(row.index)
+                    groups.setdefault(processor.begin_index - self._width, []).append(place)
             elif not (choice.end_only_closes and type(processor) in _MINIMUMS):
-                groups.setdefault(choice.returned_length, []).append(row.index)
+                groups.setdefault(choice.returned_length, []).append(place)
         for length, indices in groups.items():
             shape = scores.new_zeros((), dtype=torch.long).expand(len(indices), self._width + length)
             if len(indices) == self._size:
@@ -143,11 +171,15 @@ class Processors:
 
 
 class Constraints:
-    """Constraints on the draft and the answer. Each sees one row's prompt and that text alone."""
+    """Constraints on the draft and the answer. Each sees one row's prompt and that text alone.
+
+    Args:
+        prompts: As the caller gave them, with their padding, if they came as one tensor.
+    """
 
     def __init__(
         self,
-        prompts: Tensor,
+        prompts: Tensor | None,
         sequences_per_prompt: int,
         allowed_tokens: Callable[[int, Tensor], Sequence[int]] | None,
         factory: Callable[[], Callable[[Tensor, Tensor], Tensor]] | None,
@@ -161,7 +193,8 @@ class Constraints:
         for slot, row in enumerate(running):
             if not choices[slot].constrained:
                 continue
-            seen = torch.cat([self._prompts[row.index], self._prompts.new_tensor(row.text)])
+            prompt = to_device(row.prompt.ids, scores.device) if self._prompts is None else self._prompts[row.index]
+            seen = torch.cat([prompt, prompt.new_tensor(row.text)])
             if self._allowed_tokens is not None:
                 allowed = list(self._allowed_tokens(row.index // self._per_prompt, seen))
                 if not allowed:
@@ -174,6 +207,10 @@ class Constraints:
                     self._grammars[row.index, row.past_draft] = self._factory()
                 scores[slot] = self._grammars[row.index, row.past_draft](seen[None], scores[slot][None])[0]
         return scores
+
+    def forget(self, row: Row) -> None:
+        for past_draft in (False, True):
+            self._grammars.pop((row.index, past_draft), None)
 
 
 def keep_only(scores: Tensor, allowed: list[int]) -> None:

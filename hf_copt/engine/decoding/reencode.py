@@ -17,8 +17,8 @@ PIECE_TOKENS = 1024
 class Reencoder:
     """As in stock `generate`, the whole batch changes when its longest row does."""
 
-    def __init__(self, runner: ModelRunner, prompts: list[list[int]], new_cache: Callable[[], DecodeCache]) -> None:
-        self._runner, self._prompts, self._new_cache = runner, prompts, new_cache
+    def __init__(self, runner: ModelRunner, new_cache: Callable[[], DecodeCache]) -> None:
+        self._runner, self._new_cache = runner, new_cache
 
     def is_due(self, positions: Tensor) -> bool:
         runner = self._runner
@@ -40,7 +40,7 @@ class Reencoder:
             if past_draft and not erases:
                 filled[slot, raw_start:] = True
                 hiding[slot] = row
-            fed = self._prompts[row.index] + (row.context(-1) if past_draft and erases else row.raw[:-1])
+            fed = [*row.prompt.ids, *(row.context(-1) if past_draft and erases else row.raw[:-1])]
             tokens[slot, filled[slot]] = to_device(fed, mask.device)
         places = (positions - filled.flip(1).cumsum(1).flip(1)).clamp_min(0)
 

@@ -8,7 +8,7 @@ import transformers as tf
 from torch import Tensor
 
 # These look only at the scores, so they give the same result on any set of candidates that holds the top k.
-_WARPERS = (
+WARPERS = (
     tf.TemperatureLogitsWarper,
     tf.TopKLogitsWarper,
     tf.TopPLogitsWarper,
@@ -18,7 +18,7 @@ _WARPERS = (
     tf.EtaLogitsWarper,
     tf.LogitNormalization,
 )
-CUTTING_WARPERS = (*_WARPERS[1:-1], tf.TopHLogitsWarper)
+CUTTING_WARPERS = (*WARPERS[1:-1], tf.TopHLogitsWarper)
 # transformers keeps every token that ties with the k-th, which is common in half precision.
 TIE_MARGIN = 32
 TOO_MANY_TIES = -1
@@ -27,7 +27,7 @@ TOO_MANY_TIES = -1
 def split_warpers(processors: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The processors that need the histories or the whole vocabulary, and the plain warpers that follow them."""
     count = len(processors)
-    while count and type(processors[count - 1]) in _WARPERS:
+    while count and type(processors[count - 1]) in WARPERS:
         count -= 1
     return list(processors[:count]), list(processors[count:])
 

@@ -29,7 +29,7 @@ class _Due:
 
 def score_due(batch: Batch) -> None:
     """Score every row that is due, and pass the result to it. The main cache ends as it began."""
-    due = [_Due(slot, batch.steps - row.due.start, row.due) for slot, row in enumerate(batch.rows) if row.due]
+    due = [_Due(slot, len(row.raw) - 1 - row.due.start, row.due) for slot, row in enumerate(batch.rows) if row.due]
     if not due:
         return
     with batch.runner.inference_mode():
@@ -51,7 +51,7 @@ def _measure_spans(batch: Batch, due: list[_Due]) -> dict[tuple[int, str], Tenso
         raise RuntimeError("A score is due, but nothing was recorded for it.")
     measured: dict[tuple[int, str], Tensor] = {}
     for item in due:
-        values = records.measures(item.slot, item.request.start, item.request.length)
+        values = records.measures(item.slot, item.back + 1, item.request.length)
         if (soft := values.pop("soft", None)) is not None and item.request.replayed:
             values["soft"] = soft[1 : 1 + item.request.replayed]
         measured |= {(item.slot, name): part for name, part in values.items()}
@@ -103,9 +103,11 @@ def _replay(batch: Batch, records: StepRecords, group: list[_Due], tokens_per_pa
     active = None
     if any(item.back != back for item in group):
         active = columns >= to_device([[back - item.back] for item in group], device)
-    tokens = to_device([batch.rows[slot].raw[-back - 1 :] for slot in slots], device)
-    embeddings = records.embeddings(batch.steps - back, rows)
-    positions = batch.positions[..., rows, :] - back + columns
+    # A row that joined late may have fewer tokens than the longest replay.
+    tails = (batch.rows[slot].raw[-back - 1 :] for slot in slots)
+    tokens = to_device([[0] * (back + 1 - len(tail)) + tail for tail in tails], device)
+    embeddings = records.embeddings(back + 1, rows)
+    positions = (batch.positions[..., rows, :] - back + columns).clamp_min(0)
     mask, indices = batch.mask[rows], [batch.rows[slot].index for slot in slots]
     view = batch.cache.derive(lambda layer: layer.replay_view(rows, back, active))
 

@@ -112,19 +112,24 @@ class StepRecords:
             if self._waiting == len(self._pending):
                 self._flush()
 
-    def measures(self, slot: int, first: int, count: int) -> dict[str, Tensor]:
-        """`(count,)` each, by the names of the fields of `SpanScores`."""
+    def measures(self, slot: int, back: int, count: int) -> dict[str, Tensor]:
+        """`(count,)` each, from the first of the last `back` steps on, by the names of the fields of `SpanScores`."""
+        first = self._measures.end - back
         values = self._measures.read(first, first + count, slice(slot, slot + 1))[0, 0].T
         return dict(zip(self._names, values, strict=False))
 
-    def embeddings(self, first: int, rows: BatchIndex) -> Tensor:
-        """`(rows, steps, hidden)`: the soft embeddings from step `first` on."""
+    def embeddings(self, steps: int, rows: BatchIndex) -> Tensor:
+        """`(rows, steps, hidden)`: the soft embeddings of the last `steps`."""
         self._flush()
-        return self._soft.read(first, rows=rows)[:, 0]
+        return self._soft.read(self._soft.end - steps, rows=rows)[:, 0]
 
-    def forget(self, before: int) -> None:
-        self._measures.forget(before)
-        self._soft.forget(before)
+    def keep_last(self, steps: int) -> None:
+        for columns in (self._measures, self._soft):
+            columns.forget(self._measures.end - steps)
+
+    def follow(self, rows: Sequence[int]) -> None:
+        """The slots now hold these rows of the call. Nothing is read of a slot from before its row joined."""
+        self._rows = list(rows)
 
     def select(self, slots: Sequence[int]) -> None:
         self._flush()

@@ -4,6 +4,7 @@ Criteria see the prompt and the answers so far, one column at a time, because ma
 A column is shown once every row has reached it or finished, so a row that is ahead may be cut back.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteria, StoppingCriteriaList
 
 from hf_copt.core.rows.row import Row
+from hf_copt.core.trace import FinishReason
 
 SNAPSHOT_DEPTH = 4
 MAX_COPIED_ITEMS = 1024  # a record of matches has an entry for each row; anything larger is a table
@@ -25,14 +27,26 @@ def is_guard(criterion: object) -> bool:
     return hasattr(criterion, "_phase_loops")
 
 
+def sees_whole_batch(criterion: object) -> bool:
+    """Whether it must be shown all rows at once. Deadlines and guards are applied row by row."""
+    return not is_guard(criterion) and type(criterion) is not MaxTimeCriteria
+
+
 class StoppingChecks:
-    """Applies stopping criteria and deadlines to the answers. Call `step` after each step."""
+    """Applies stopping criteria and deadlines to the answers. Call `step` after each step.
+
+    Args:
+        rows: All of the call's, or none if they are read lazily. The call may then have no end, so each row has a
+            deadline of its own, and there are no criteria that see the whole batch.
+    """
 
     def __init__(self, criteria: Sequence[Any], rows: list[Row], prompts: Tensor, pad: int) -> None:
         self._rows, self._seen, self._pad = rows, prompts, pad
+        self._admitted: dict[Row, float] = {}  # when, for those that are not final yet
+        self._endings: dict[int, tuple[int, FinishReason | None]] = {}  # for the guards
         self._guards = [criterion for criterion in criteria if is_guard(criterion)]
         self._clocks = [criterion for criterion in criteria if type(criterion) is MaxTimeCriteria]
-        self._criteria = [c for c in criteria if not is_guard(c) and type(c) is not MaxTimeCriteria]
+        self._criteria = list(filter(sees_whole_batch, criteria))
         self._shown = 0
         self._watched = {row.index for row in rows} if self._criteria else set()
         for guard in self._guards:
@@ -44,12 +58,28 @@ class StoppingChecks:
         """How many of the row's returned tokens no criterion can take back."""
         return row.transcript.watched[self._shown] if self._has_column(row) else len(row.transcript.ids)
 
-    def step(self) -> None:
+    def admit(self, rows: list[Row]) -> None:
+        self._admitted |= dict.fromkeys(rows, time.monotonic())
+
+    def call_is_late(self) -> bool:
         late = any(time.time() - clock.initial_timestamp > clock.max_time for clock in self._clocks)
-        if late or any(guard._expired() for guard in self._guards):
-            for row in self._rows:
-                if not row.done:
-                    row.interrupt("time_limit")
+        return bool(self._rows) and (late or any(guard._expired() for guard in self._guards))
+
+    def final_rows(self) -> list[Row]:
+        """The rows that have finished, and that no criterion can cut back any more. Each is returned once."""
+        final = [row for row in self._admitted if row.done and not self._has_column(row)]
+        for row in final:
+            del self._admitted[row]
+            if self._guards:
+                self._endings[row.index] = len(row.transcript.ids), row.finish_reason
+        return final
+
+    def step(self) -> None:
+        limits = [*(clock.max_time for clock in self._clocks), *(guard.max_seconds for guard in self._guards)]
+        late, allowed = self.call_is_late(), min((limit for limit in limits if limit is not None), default=math.inf)
+        for row, since in self._admitted.items():
+            if not row.done and (late or time.monotonic() - since > allowed):
+                row.interrupt("time_limit")
         if not self._criteria:
             return
         # Asking before the first column tells a cancel from a match, so that a cancel keeps a whole draft.
@@ -60,8 +90,9 @@ class StoppingChecks:
 
     def report(self) -> None:
         """Tell each guard which rows it stopped."""
+        endings = [ending for _, ending in sorted(self._endings.items())]
         for guard in self._guards:
-            guard._end_call([len(row.transcript.ids) for row in self._rows], [row.finish_reason for row in self._rows])
+            guard._end_call([length for length, _ in endings], [reason for _, reason in endings])
 
     def _ask(self, criterion: Any, ids: Tensor) -> list[bool]:
         return torch.as_tensor(criterion(ids, None)).expand(len(self._rows)).tolist()

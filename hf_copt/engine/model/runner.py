@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hf_copt.engine.compat import attention_name, cache_keyword, set_experts, switches_experts
 from hf_copt.engine.model.attention import AttentionContext
 from hf_copt.engine.model.cpu_kernels import is_emulated, kernels_enabled
+from hf_copt.engine.model.cudnn import without_cudnn_attention
 from hf_copt.engine.model.hooks import AdapterRows, has_caller_hooks, has_global_hooks
 from hf_copt.engine.model.longrope import short_limit, with_rotation
 from hf_copt.engine.model.view import is_standard, make_view, view_enabled, with_fast_leaves
@@ -97,7 +98,8 @@ class ModelRunner:
     def forward(self, rows: Sequence[int], cache: Any, mask: Any, positions: Tensor, **inputs: Any) -> Tensor:
         """The logits for the call's `rows`. `mask` spans the cache and the new tokens."""
         self.announce(rows, cache, step=positions.shape[-1] == 1)
-        logits: Tensor = self.model_view(**self.inputs(cache, mask, positions, **inputs)).logits
+        with without_cudnn_attention():
+            logits: Tensor = self.model_view(**self.inputs(cache, mask, positions, **inputs)).logits
         return logits
 
     def by_layer_type(self, masks: dict[int | None, Tensor]) -> Any:

@@ -59,7 +59,7 @@ class Prefiller:
         passes = max(rests) if self._runner.stepwise else len(set(rests)) if self.recurrent else 1
         return saved >= self.min_saved * (passes - free_passes)
 
-    def share_prefix(self, prompts: Sequence[DistinctPrompt]) -> bool:
+    def share_prefix(self, prompts: Sequence[DistinctPrompt]) -> None:
         """Prefill as one row what all of `prompts` start with, if that pays."""
         texts = [prompt.tokens for prompt in prompts]
         # The last token is always left to run, for its logits.
@@ -67,13 +67,12 @@ class Prefiller:
         leader, *shared_with = sorted(prompts, key=lambda prompt: -prompt.num_cached_tokens)
         saved = sum(length - prompt.num_cached_tokens for prompt in shared_with)
         if leader.num_cached_tokens >= length or not self.repays(saved, [len(text) - length for text in texts]):
-            return False
+            return
         if self._keep and self.recurrent:
             leader.stops = [*leader.stops, length]
         self.advance({leader: length})
         for prompt in shared_with:
             prompt.num_cached_tokens, prompt.pieces, prompt.state = length, leader.pieces, leader.state
-        return True
 
     def advance(self, goals: dict[DistinctPrompt, int]) -> tuple[DecodeCache, Tensor]:
         """Prefill each prompt up to its goal. Returns the last pass's left-padded cache, and its logits.

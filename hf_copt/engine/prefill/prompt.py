@@ -10,10 +10,11 @@ from hf_copt.engine.call.request import PER_TOKEN_EXTRAS, Request
 from hf_copt.engine.compat import CACHE_NAMES, stock_prefill
 from hf_copt.engine.decoding.batch import Prefilled
 from hf_copt.engine.model.runner import ModelRunner
+from hf_copt.engine.prefill.common_start import CommonStart
 from hf_copt.engine.prefill.shared_prefix import prefill_once
 
 
-def prefill(request: Request, runner: ModelRunner, make_layer: LayerFactory) -> Prefilled:
+def prefill(request: Request, runner: ModelRunner, make_layer: LayerFactory, common: CommonStart | None) -> Prefilled:
     model, ids, mask = request.model, request.ids, request.mask
     inputs = dict(request.model_inputs)
     if "token_type_ids" in inputs and model.config.get_text_config(decoder=True) is model.config:
@@ -21,7 +22,7 @@ def prefill(request: Request, runner: ModelRunner, make_layer: LayerFactory) -> 
     inputs.setdefault("position_ids", (mask.cumsum(1) - 1).clamp_min(0))
     runner.long_rotation = runner.short_limit is not None and int(inputs["position_ids"].max()) >= runner.short_limit
     cache = build_cache(model, make_layer, request.cache, len(ids))
-    if (start := prefill_once(request, runner, make_layer, inputs["position_ids"])) is not None:
+    if (start := prefill_once(request, runner, make_layer, inputs["position_ids"], common)) is not None:
         return start
     cached = cache.get_seq_length()
     if runner.long_rotation and 0 < cached <= (runner.short_limit or 0):

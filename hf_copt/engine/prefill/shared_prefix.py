@@ -14,17 +14,22 @@ from hf_copt.engine.decoding.batch import Prefilled
 from hf_copt.engine.model.hooks import has_inner_hooks
 from hf_copt.engine.model.longrope import steady_limit
 from hf_copt.engine.model.runner import ModelRunner
+from hf_copt.engine.prefill.common_start import CommonStart
 from hf_copt.engine.prefill.prefiller import DistinctPrompt, Prefiller
 from hf_copt.engine.prefill.prompt_cache import CacheHandle
 
 
 def prefill_once(
-    request: Request, runner: ModelRunner, make_layer: LayerFactory, positions: Tensor
+    request: Request, runner: ModelRunner, make_layer: LayerFactory, positions: Tensor, common: CommonStart | None
 ) -> Prefilled | None:
-    """The state at the prompts' end, or `None` if one pass over the whole batch is the better or the only way."""
-    if request.prompt_cache is None and (len(request.ids) == 1 or has_inner_hooks(request.model)):
+    """The state at the prompts' end, or `None` if one pass over the whole batch is the better or the only way.
+
+    `common` carries what prompts share from one group of a call to the next, unless a `PromptCache` does.
+    """
+    alone = len(request.ids) == 1 and common is None
+    if request.prompt_cache is None and (alone or has_inner_hooks(request.model)):
         return None
-    if obstacle := _obstacle(request, positions):
+    if obstacle := more_than_tokens(request):
         if request.prompt_cache is not None:
             raise ValueError(f"`prompt_cache` cannot be combined with {obstacle}. Leave out one or the other.")
         return None
@@ -33,14 +38,21 @@ def prefill_once(
         return None
     handle = request.prompt_cache and request.prompt_cache._visit(request.model)
     prefiller = Prefiller(request, runner, make_layer, keep=handle is not None)
-    keys = [(variant_of(runner, row, prefiller.offload), tuple(tokens)) for row, tokens in enumerate(request.prompts)]
+    rows = zip(request.indices, request.prompts, strict=True)
+    keys = [(variant_of(runner, row, prefiller.offload), tuple(tokens)) for row, tokens in rows]
     slots = {key: slot for slot, key in enumerate(dict.fromkeys(keys))}
-    prompts = [DistinctPrompt(keys.index(key), *key) for key in slots]
+    prompts = [DistinctPrompt(request.indices[keys.index(key)], *key) for key in slots]
+    variants = [[p for p in prompts if p.variant == variant] for variant in dict.fromkeys(key[0] for key in keys)]
     if handle is not None:
         _look_up(request, runner, prefiller, handle, prompts)
-    variants = dict.fromkeys(prompt.variant for prompt in prompts)
-    shared = [prefiller.share_prefix([p for p in prompts if p.variant == variant]) for variant in variants]
-    if handle is None and len(prompts) == len(keys) and not any(shared):
+    elif common is not None:
+        for alike in variants:
+            common.resume(prefiller, alike)
+    _resume_states_if_repaid(prefiller, prompts)
+    for alike in variants:
+        prefiller.share_prefix(alike)
+    del variants, alike
+    if handle is None and len(prompts) == len(keys) and not any(prompt.num_cached_tokens for prompt in prompts):
         return None
 
     cache, logits = prefiller.advance({prompt: len(prompt.tokens) for prompt in prompts})
@@ -76,16 +88,17 @@ def variant_of(runner: ModelRunner, row: int, offload: bool) -> Hashable:
     return runner.adapters.names[row] if runner.adapters.names else None, runner.long_rotation, offload
 
 
-def _obstacle(request: Request, positions: Tensor) -> str | None:
+def more_than_tokens(request: Request) -> str | None:
     """What makes the prompts more than their tokens."""
     mask = request.mask
     if request.extra_inputs:
-        return f"`{min(request.extra_inputs)}`, since it tells prompts apart by their tokens alone"
+        return f"`{min(request.extra_inputs)}`, which makes a prompt more than its tokens"
     if request.holds_prefix or mask.shape != request.ids.shape:
         return "a cache that already holds tokens, or a mask that is longer than `input_ids`"
     if request.synced:
         return "weights that are sharded over processes"
-    if not bool(((positions == mask.cumsum(1) - 1) | ~mask).all()):
+    counted = mask.cumsum(1) - 1
+    if not bool(((request.model_inputs.get("position_ids", counted) == counted) | ~mask).all()):
         return "`position_ids` that do not count each prompt's tokens from 0"
     if bool((mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1) > 1).any()):
         return "an `attention_mask` that has a gap inside a prompt"
@@ -109,6 +122,9 @@ def _look_up(
                 if last + prefiller.min_saved <= stop < stops[0] and not runner.stepwise:
                     stops.append(last := stop)
             prompt.stops = stops
+
+
+def _resume_states_if_repaid(prefiller: Prefiller, prompts: list[DistinctPrompt]) -> None:
     resumed = [prompt for prompt in prompts if prompt.state is not None]
     rests = [len(prompt.tokens) - prompt.num_cached_tokens for prompt in resumed]
     if resumed and not prefiller.repays(sum(prompt.num_cached_tokens for prompt in resumed), rests, free_passes=1):

@@ -68,4 +68,5 @@ class LookupStepper(Stepper):
         self._views = [layer for layer in view.layers if isinstance(layer, AttentionLookahead)]
         mask = torch.cat([step.mask, step.mask.new_ones(1, length - 1)], 1)
         positions = step.positions + torch.arange(length, device=device)
-        self._logits = self._runner.forward([0], view, mask, positions, input_ids=to_device([self._fed], device))
+        ids = to_device([self._fed], device)
+        self._logits = self._runner.forward([step.rows[0].index], view, mask, positions, input_ids=ids)

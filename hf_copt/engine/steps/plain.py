@@ -52,5 +52,8 @@ class Stepper:
     def select(self, slots: Sequence[int]) -> None:
         """Keep these slots, in this order."""
 
+    def expect(self, columns: int, longest_span: int) -> None:
+        """Rows are joining that may come to fill so many columns, with spans of this length."""
+
     def close(self) -> None:
         """Neither this nor its cache will be used again."""

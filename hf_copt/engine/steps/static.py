@@ -84,6 +84,9 @@ class StaticStepper(Stepper):
             for store in stores:
                 store.select(slots)
 
+    def expect(self, columns: int, longest_span: int) -> None:
+        self._most, self._longest_span = max(self._most, columns), max(self._longest_span, longest_span)
+
     def close(self) -> None:
         if self._pool is not None and self._step is not None:
             self._pool.give_back(self._shape, self._step)

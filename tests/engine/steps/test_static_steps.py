@@ -196,9 +196,9 @@ class HostReads(TorchFunctionMode):
 def test_a_step_reads_from_the_device_once_and_a_scoring_pass_once_more(name, cache, monkeypatch):
     feed, steps, reads = batch.Batch.feed, [], HostReads()
 
-    def counted_feed(self, tokens):
+    def counted_feed(self, *args):
         steps.append((reads.count, len(self.rows[0].chunks.scores) + (self.rows[0].phase != "draft")))
-        feed(self, tokens)
+        feed(self, *args)
 
     monkeypatch.setattr(batch.Batch, "feed", counted_feed)
     with reads:
