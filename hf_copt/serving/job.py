@@ -21,6 +21,7 @@ class Job(Work):
         params: The caller's `vllm.SamplingParams`.
         chosen_from: By index in the raw stream, the log-probabilities that came with a token, if any were asked for.
         cached_tokens: How much of the prompt was in the prefix cache, once the first request has answered.
+        newly_cached_tokens: How much more of it that request has put there.
     """
 
     def __init__(self, prompt: list[int], row: Row, params: Any, extension: bool, max_model_len: int) -> None:
@@ -28,6 +29,7 @@ class Job(Work):
         self.prompt, self.row, self.params, self._max_model_len = prompt, row, params, max_model_len
         self.chosen_from: dict[int, Logprobs] = {}
         self.cached_tokens: int | None = None
+        self.newly_cached_tokens = 0
         self._context = Context(prompt, row, self.name)
         self._scorer = Scorer(self._context, params, extension, max_model_len)
         self._decoding: Subrequest | None = None
@@ -109,6 +111,7 @@ class Job(Work):
         row, (token, logprobs) = self.row, request.tokens.popleft()
         if self.cached_tokens is None:
             self.cached_tokens = min(request.cached_tokens or 0, len(self.prompt))
+            self.newly_cached_tokens = min(request.newly_cached_tokens, len(self.prompt) - self.cached_tokens)
         # A token that comes again in spite of its ban is the only one allowed.
         choice = row.next_choice()
         may_veto = not choice.constrained and token not in self._vetoed and len(self._vetoed) < MAX_VETOES

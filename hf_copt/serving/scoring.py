@@ -15,6 +15,9 @@ from hf_copt.serving.steps import Logprobs, Measures, Subrequest, logprobs_of, m
 
 ENTROPY_TOKENS = 20  # vLLM's default `max_logprobs`
 MAX_NAMED_TOKENS = 256  # vLLM's limit for `logprob_token_ids`
+# Side passes pause while they have prefilled more than this many times a row's length. They get that far only where the
+# prefix cache is off or too small, and their cost would grow with the square of the thought.
+MAX_PREFILLS = 8
 
 
 class Scorer:
@@ -31,7 +34,7 @@ class Scorer:
         self._context, self._params, self._max_model_len = context, params, max_model_len
         self._exact_entropy = "entropy" in rules.needs and extension and not rules.constrained
         self._least_entropy = "entropy" in rules.needs and not self._exact_entropy
-        self.max_states = 0
+        self.max_states = self._prefilled = 0
         if context.row.draft and (rules.replays or self._exact_entropy):
             longest = min(rules.config.draft_max_new_tokens or rules.max_new_tokens, rules.max_new_tokens)
             # A chunk's span has one token more than the chunk.
@@ -82,9 +85,10 @@ class Scorer:
     def _side_pass(self, check: SelfCheck) -> Generator[Subrequest, None, float | None]:
         ids, args = self._context.view(-1)
         ids += check.question
-        if len(ids) >= self._max_model_len:
+        if len(ids) >= self._max_model_len or self._prefilled > MAX_PREFILLS * len(ids):
             return None
         yield (request := one_token(ids, args, logprob_token_ids=[*check.no, *check.yes]))
+        self._prefilled += len(ids) - (request.cached_tokens or 0)
         no, yes = (np.logaddexp.reduce(logprobs_of(request, answer)) for answer in (check.no, check.yes))
         return float(no - yes)
 

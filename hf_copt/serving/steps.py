@@ -54,6 +54,7 @@ class Subrequest:
         params: Arguments of `vllm.SamplingParams`.
         tokens: Those that have come and are not used yet, each with its `vllm.Logprob`s if any were asked for.
         cached_tokens: How many of `ids` were in the prefix cache, once it has answered.
+        newly_cached_tokens: How many more of them it has put there.
     """
 
     ids: list[int]
@@ -61,6 +62,7 @@ class Subrequest:
     worker_args: WorkerArgs = field(default_factory=WorkerArgs)
     tokens: deque[tuple[int, Logprobs]] = field(default_factory=deque)
     cached_tokens: int | None = None
+    newly_cached_tokens: int = 0
     finished: bool = False
 
     def take(self, output: Any) -> None:
@@ -70,6 +72,7 @@ class Subrequest:
             raise RuntimeError(f"vLLM ended a request of CopT's early ({new.finish_reason}). Its log has the cause.")
         self.tokens += zip(new.token_ids, new.logprobs or repeat({}), strict=False)
         self.cached_tokens, self.finished = output.num_cached_tokens or 0, output.finished
+        self.newly_cached_tokens = output.num_cache_creation_tokens or 0
 
     def prompt(self, cache_salt: str | None = None) -> dict[str, Any]:
         from vllm.inputs import tokens_input

@@ -1,6 +1,8 @@
 """Jobs on the public interfaces, without vLLM: a transformers model answers each request from its tokens alone."""
 
 import math
+import random
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -73,6 +75,7 @@ def answer(model, request):
             outputs=[SimpleNamespace(token_ids=[token], logprobs=chosen, finish_reason=None)],
             finished=count == params["max_tokens"] or token in params.get("stop_token_ids", ()),
             num_cached_tokens=0,
+            num_cache_creation_tokens=0,
         )
         ids = [*ids, token]
 
@@ -167,6 +170,31 @@ def test_savings_give_the_reply_of_generate_and_start_no_request_again(options, 
     assert bool(trace["hedged_tokens"] + trace["dropped_tokens"]) == ("hedge" in options or "preset" in options)
     assert bool(trace["readiness"]) == ("early_exit" in options or "preset" in options)
     assert bool(trace["running_scores"]) == ("give_up" in options)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_side_passes_prefill_in_proportion_to_the_thought_and_all_run_if_it_is_cached(cached):
+    """The engine is a script: a thought of 3,000 tokens that is never ready. Its cache has whole blocks of 16."""
+    tokenizer, service = load("qwen3")[1], service_for("qwen3")
+    service.model.max_model_len = 4096
+    words = [token for token in range(tokenizer.vocab_size) if tokenizer.decode([token]).strip().isalnum()]
+    rng, (comma,) = random.Random(0), tokenizer.encode(EXIT_TEXT["after"])
+    config = service.config({"gate": "logprob", "draft": False, "early_exit": math.inf, "early_exit_text": EXIT_TEXT})
+    prompt = encode(tokenizer, [HARD])["input_ids"][0].tolist()
+    (job,) = service.jobs(prompt, SimpleNamespace(**PARAMS | {"max_tokens": 3000}), config)
+    asked, prefilled = [], 0
+    while wanted := job.poll():
+        request = wanted[0]
+        if named := request.params.get("logprob_token_ids"):
+            request.cached_tokens, request.finished = cached * (len(request.ids) - 16), True
+            request.tokens.append((0, dict.fromkeys(named, SimpleNamespace(logprob=-1.0))))
+            asked.append(len(request.ids))
+            prefilled += len(request.ids) - request.cached_tokens
+        else:
+            request.tokens.append((comma if len(job.row.raw) % 10 == 0 else rng.choice(words), {}))
+    assert asked[-1] > 1800 and prefilled <= 9 * asked[-1]
+    assert (sum(asked) > 12 * asked[-1]) == cached
+    assert (len({later - earlier for earlier, later in pairwise(asked)}) == 1) == cached
 
 
 def test_a_gate_function_sees_the_prompt():
