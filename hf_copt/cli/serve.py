@@ -15,7 +15,7 @@ EXAMPLES = """Every other flag goes to vLLM (see `vllm serve --help=all`), and c
 examples:
   hf-copt serve HuggingFaceTB/SmolLM3-3B --preset fast
   hf-copt serve Qwen/Qwen3-8B --preset fast --shadow --log shadow.jsonl
-  hf-copt serve Qwen/Qwen3-8B --preset calibration.json --audit 0.05 --shutdown-timeout 120"""
+  hf-copt serve Qwen/Qwen3-8B --preset calibration.json --audit 0.05"""
 
 _grader = cache(Grader)
 
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--worker-extension",
         action=argparse.BooleanOptionalAction,
-        help="allow kappa and adaptive, and make entropy exact (default: only if the server's own options need it)",
+        help="allow kappa and adaptive, and make entropy exact (default: if the options or a calibration need it)",
     )
     add_copt_flags(parser, without=["show_draft"])
     flag = COPT_FLAGS["show_draft"]

@@ -33,6 +33,11 @@ def needs_extension(config: CoptConfig) -> bool:
     return "kappa" in _gates(config) or (config.show_draft == "adaptive" and config.draft is not False)
 
 
+def reads_entropy(config: CoptConfig) -> bool:
+    """Whether verdicts depend on entropies, of which vLLM's public interfaces give only a lower bound."""
+    return config.draft is not False and config.gate in ("entropy", "mixed")
+
+
 def _gates(config: CoptConfig) -> set[object]:
     return set() if config.draft is False else {config.gate, *(config.record_gates or ())}
 

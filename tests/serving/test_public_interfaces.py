@@ -74,3 +74,13 @@ def test_kappa_is_refused_by_name_and_no_extension_is_loaded(server):
     with pytest.raises(BadRequestError, match="--worker-extension"):
         server.ask(APPLES, {"gate": "kappa"})
     assert "on public interfaces only" in server.log.read_text()
+
+
+def test_a_shadow_logs_the_reply_that_ends_while_it_drains(server):
+    """This ends the server."""
+    before, stream = len(server.records()), server.ask("What is the capital of France?", stream=True)
+    chunks = [next(stream)]
+    server.process.terminate()
+    answer = "".join(chunk.choices[0].delta.content or "" for chunk in (*chunks, *stream))
+    assert server.process.wait(120) == 0
+    assert [(record["answer"], record["agrees"]) for record in server.records()[before:]] == [(answer, True)]

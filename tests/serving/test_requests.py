@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
@@ -14,9 +15,10 @@ from hf_copt.core.config import CoptConfig, resolve_config
 from hf_copt.core.events import VerdictEvent
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.share import ThinkShare
-from hf_copt.serving.server.launch import live_options
 from hf_copt.serving.server.log import append_record, check_log
 from hf_copt.serving.server.options import Steering, read_options
+from hf_copt.serving.server.settings import live_options
+from hf_copt.serving.server.templates import effort_map
 from hf_copt.serving.worker import support
 
 
@@ -115,6 +117,57 @@ def test_a_log_is_private_goes_on_after_a_cut_line_and_spoils_no_other_file(tmp_
     with pytest.raises(ValueError, match="not a log"):
         check_log(path)
     assert path.read_text() == trace.to_json()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes")
+def test_a_log_that_others_can_read_is_made_private_or_gets_no_record(tmp_path, monkeypatch):
+    path, (trace,) = tmp_path / "log.jsonl", run("qwen3", [EASY]).traces
+    uses = (check_log, lambda path: append_record(path, trace, {"sampled": True}))
+    for use in uses:  # the second file is one that logrotate has made
+        path.write_text("")
+        path.chmod(0o664)
+        use(path)
+        assert path.stat().st_mode & 0o777 == 0o600
+
+    path.write_text("notes")
+    path.chmod(0o644)
+    with pytest.raises(ValueError, match="not a log"):
+        check_log(path)
+    assert path.stat().st_mode & 0o777 == 0o644
+
+    def of_another_user(*_):
+        raise PermissionError
+
+    path.write_text("")
+    monkeypatch.setattr(os, "fchmod", of_another_user)
+    for use in uses:
+        with pytest.raises(PermissionError, match="others can open it"):
+            use(path)
+    assert path.read_text() == ""
+
+
+def only(*efforts):
+    return f"{{% if reasoning_effort not in {efforts} %}}{{{{ raise_exception('no') }}}}{{% endif %}}"
+
+
+@pytest.mark.parametrize(
+    ("template", "want"),
+    [
+        ("", {}),
+        ("Reasoning: {{ reasoning_effort }}", {"minimal": "low", "xhigh": "high", "max": "high"}),
+        (
+            "{{ reasoning_effort if reasoning_effort in ('low', 'high') else 'max' }}",
+            {"minimal": "low", "xhigh": "max"},
+        ),
+        (only("low", "medium", "xhigh"), {"none": "low", "minimal": "low", "high": "xhigh", "max": "xhigh"}),
+        (only("none", "high"), dict.fromkeys(("minimal", "low", "medium", "xhigh", "max"), "high")),
+        (only("brief", "long"), {}),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_renders(template, want):
+    tokenizer = deepcopy(load("qwen3")[1])
+    tokenizer.chat_template = template + tokenizer.chat_template
+    assert effort_map(Vocabulary(tokenizer), "qwen3", {}) == want
 
 
 @pytest.mark.parametrize(

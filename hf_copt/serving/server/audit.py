@@ -7,7 +7,7 @@ import random
 import re
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -106,8 +106,10 @@ class Auditor:
             answer = rest.strip() if thought or not cut_off else ""
         self._queue.put_nowait(Case(job, origin, {"thought_steps": len(tokens), "answer": answer}))
 
-    async def close(self) -> None:
-        """Give up the audits that are left. Their records say so."""
+    async def close(self, seconds: float) -> None:
+        """Give up the audits that are left after so many `seconds`. Their records say so."""
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._queue.join(), seconds)
         for worker in self._workers:
             worker.cancel()
         await asyncio.gather(*self._workers, return_exceptions=True)
@@ -135,6 +137,7 @@ class Auditor:
             finally:
                 if outcome:
                     self._record(case, outcome)
+                self._queue.task_done()
 
     async def _audit(self, case: Case) -> str | None:
         """Its outcome, or `None` for a shadow's draft that no threshold could have rejected."""

@@ -10,17 +10,17 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from hf_copt.common.functions import load_function
 from hf_copt.common.prompting import THINKING_SWITCHES, check_folder, prompt_ids
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.setup import make_row
-from hf_copt.core.share import ThinkShare
 from hf_copt.serving.server.log import check_log
 from hf_copt.serving.server.options import with_both_switches
-from hf_copt.serving.server.plugin import SETTINGS, Endpoint
-from hf_copt.serving.service import needs_extension, resolve
+from hf_copt.serving.server.plugin import Endpoint
+from hf_copt.serving.server.settings import SETTINGS, live_options
+from hf_copt.serving.server.templates import SAMPLE_CHAT, effort_map, with_template
+from hf_copt.serving.service import needs_extension, reads_entropy, resolve
 from hf_copt.serving.worker.support import EXTENSION, check_version, require_vllm
 
 # vLLM's reasoning parser for each format, for the replies in which CopT has no part.
@@ -33,21 +33,15 @@ REASONING_PARSERS = {
     "gpt_oss": "openai_gptoss",
     "nemotron_3": "nemotron_v3",
 }
-KEEP_ALIVE_SECONDS = 10
+# vLLM's flags whose own defaults do not suit CopT.
+DEFAULT_FLAGS = {
+    "sse-keep-alive-interval": "10",
+    "shutdown-timeout": "600",  # the time for which OpenAI's and Anthropic's clients wait
+    # Sliding windows and recurrent states are otherwise cached for prompts only, and side passes prefill the thought.
+    "prefix-cache-retention-interval": "None",
+}
 _NEEDS_CONSENT = "lora_hf_hub_resolver"  # to name it in `VLLM_PLUGINS` is to let clients fetch adapters from the Hub
 _PLUGIN_GROUPS = ("general", "platform", "io_processor", "stat_logger")
-
-
-def live_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags' JSON values, with `think_share` and a gate's `FILE.py:NAME` turned into objects."""
-    live = dict(options)
-    if "think_share" in live:
-        if "tau_a" in live:
-            raise ValueError("--think-share moves the threshold by itself. Leave out --tau-a.")
-        live["tau_a"] = ThinkShare(live.pop("think_share"))
-    if ":" in live.get("gate", ""):
-        live["gate"] = load_function(live["gate"], "--gate", "draft")
-    return live
 
 
 def serve_command(
@@ -69,7 +63,7 @@ def serve_command(
         raise ValueError("--grpc and VLLM_USE_RUST_FRONTEND load no plugins, so CopT would not run. Turn that off.")
     thinking = dict.fromkeys(THINKING_SWITCHES, True)
     template_args = thinking | (with_both_switches(given.default_chat_template_kwargs, "medium") or {})
-    config, format_name = _inspect(model, live_options(options), given, template_args)
+    config, format_name, efforts = _inspect(model, live_options(options), given, template_args)
     if extension is False and needs_extension(config):
         raise ValueError(
             "gate='kappa' and show_draft='adaptive' need the worker extension. Drop --no-worker-extension, or pass "
@@ -80,8 +74,11 @@ def serve_command(
         raise ValueError("--audit, --shadow and --log are about drafts, and this server makes none. Pass --draft.")
     if log := settings.get("log"):
         check_log(Path(log))
+    if extension is None:
+        # On a lower bound of the entropy, more drafts would stand than a calibration has vouched for.
+        extension = needs_extension(config) or bool(config.calibrated_for and reads_entropy(config))
     own = []
-    if extension or needs_extension(config):
+    if extension:
         check_version()
         if given.worker_extension_cls:
             raise ValueError("vLLM takes one worker extension, and CopT needs its own. Drop --worker-extension-cls.")
@@ -91,13 +88,15 @@ def serve_command(
             settings["private_embeddings"] = True
     if given.reasoning_parser is None and format_name in REASONING_PARSERS:
         own += ["--reasoning-parser", REASONING_PARSERS[format_name]]
-    if given.sse_keep_alive_interval is None:
-        own += ["--sse-keep-alive-interval", str(KEEP_ALIVE_SECONDS)]
-    if given.reasoning_effort_map is None and format_name == "gpt_oss":  # its template refuses "none"
-        own += ["--reasoning-effort-map", json.dumps({"none": "low"})]
-    if format_name != "plain":  # last, since it holds the operator's own arguments too
+    for name, value in DEFAULT_FLAGS.items():
+        if getattr(given, name.replace("-", "_")) is None:
+            own += [f"--{name}", value]
+    # These two come last, since they hold the operator's own values too.
+    if efforts:
+        own += ["--reasoning-effort-map", json.dumps(efforts | (given.reasoning_effort_map or {}))]
+    if format_name != "plain":
         own += ["--default-chat-template-kwargs", json.dumps(template_args)]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags, *own]
+    command = [sys.executable, "-m", "hf_copt.serving.server.processes", "serve", model, *flags, *own]
     return command, {SETTINGS: json.dumps(settings), "VLLM_PLUGINS": _plugins()}
 
 
@@ -107,11 +106,12 @@ def _read_flags(flags: Sequence[str]) -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(prog="hf-copt serve", add_help=False, allow_abbrev=False)
     for name in (
-        *("config", "tokenizer", "tokenizer-mode", "revision", "chat-template", "reasoning-parser"),
-        *("worker-extension-cls", "sse-keep-alive-interval", "reasoning-effort-map"),
+        *("config", "tokenizer", "tokenizer-mode", "revision", "tokenizer-revision", "chat-template"),
+        *("reasoning-parser", "worker-extension-cls", *DEFAULT_FLAGS),
     ):
         parser.add_argument(f"--{name}")
-    parser.add_argument("--default-chat-template-kwargs", type=json.loads)
+    for name in ("default-chat-template-kwargs", "reasoning-effort-map"):
+        parser.add_argument(f"--{name}", type=json.loads)
     for name in ("trust-remote-code", "enforce-eager", "enable-prompt-embeds", "grpc"):
         parser.add_argument(f"--{name}", action=argparse.BooleanOptionalAction)
 
@@ -125,25 +125,24 @@ def _read_flags(flags: Sequence[str]) -> argparse.Namespace:
 
 def _inspect(
     model: str, options: Mapping[str, Any], given: argparse.Namespace, template_args: Mapping[str, Any]
-) -> tuple[CoptConfig, str]:
-    """The options in force and the name of the thinking format, so that a mistake shows before the weights load."""
+) -> tuple[CoptConfig, str, dict[str, str]]:
+    """The options in force, the thinking format's name and the map of efforts, before the weights are loaded."""
     from vllm.tokenizers import get_tokenizer
     from vllm.transformers_utils.config import get_config, try_get_generation_config
 
     check_folder(model)
     loading = {"revision": given.revision, "trust_remote_code": bool(given.trust_remote_code)}
-    tokenizer = get_tokenizer(given.tokenizer or model, tokenizer_mode=given.tokenizer_mode or "auto", **loading)
-    if template := given.chat_template:
-        tokenizer.chat_template = template if "{" in template else Path(template).read_text()
-    vocabulary = Vocabulary(tokenizer)
+    own = {"tokenizer_mode": given.tokenizer_mode or "auto", "revision": given.tokenizer_revision or given.revision}
+    tokenizer = get_tokenizer(given.tokenizer or model, **loading | own)
+    vocabulary = Vocabulary(with_template(tokenizer, given.chat_template))
     stored = try_get_generation_config(model, **loading)
     config = resolve(model, vocabulary, stored.to_diff_dict() if stored else {}, options)
     model_type = get_config(model, **loading).get_text_config(decoder=True).model_type
     rules = Rules(config=config, vocabulary=vocabulary, max_new_tokens=1, end_ids=(), model_type=model_type)
-    prompt = prompt_ids(vocabulary, [{"role": "user", "content": "?"}], template_args)
-    markers = make_row(0, prompt, rules, 1).markers
+    markers = make_row(0, prompt_ids(vocabulary, SAMPLE_CHAT, template_args), rules, 1).markers
     replaced = config.restart_think_text or config.restart_end_think_text
-    return config, "custom" if markers is None or replaced else markers.format.name
+    format_name = "custom" if markers is None or replaced else markers.format.name
+    return config, format_name, effort_map(vocabulary, model_type, template_args)
 
 
 def _plugins() -> str:

@@ -45,8 +45,8 @@ def reply_parser(args: Any, model_config: Any) -> type[Any] | None:
     return ReplyParser
 
 
-def answer_grammar(request: Any, outputs: Any) -> Any:
-    """A request's `StructuredOutputsParams`, for its answer alone. Some parsers make them cover the whole turn."""
+def answer_grammar(request: Any, outputs: Any, strict_tools: bool = False) -> Any:
+    """A request's `StructuredOutputsParams` for its answer alone, or `None`. Some parsers cover the whole turn."""
     tag = outputs.structural_tag or ""
     if _FINAL_CHANNEL in tag:
         # gpt-oss: an optional thought, then one of several messages, each with its header.
@@ -56,9 +56,17 @@ def answer_grammar(request: Any, outputs: Any) -> Any:
         begins = [message.get("begin", "") for message in messages]
         if all(begin.startswith(_FINAL_CHANNEL) and "to=" not in begin for begin in begins):
             return replace(outputs, structural_tag=json.dumps(whole | {"format": messages[0]["content"]}))
+        if not strict_tools and _only_limits_calls(request):
+            return None  # a call ends gpt-oss's turn, and vLLM returns only the first in any case
     elif not request._grammar_from_parser:
         return outputs
     raise ValueError(
         "This model's parser makes one grammar for thinking and answer out of these `tools` or this `response_format`, "
         "which does not work with CopT. Send copt_enabled=false."
     )
+
+
+def _only_limits_calls(request: Any) -> bool:
+    """Whether the request's tools would have had no grammar without `parallel_tool_calls=false`."""
+    strict = any(getattr(getattr(tool, "function", tool), "strict", None) for tool in request.tools or ())
+    return request.parallel_tool_calls is False and request.tool_choice == "auto" and not strict

@@ -10,8 +10,6 @@ import os
 from copy import copy
 from typing import Any
 
-SETTINGS = "HF_COPT_SERVE"  # the environment variable in which `hf-copt serve` passes its settings on, as JSON
-
 logger = logging.getLogger("vllm.hf_copt")
 
 
@@ -26,19 +24,19 @@ class Endpoint:
     async def init_state(self, engine: Any, state: Any, args: Any) -> None:
         from hf_copt.serving.server.admission import Admission
         from hf_copt.serving.server.audit import Auditor
-        from hf_copt.serving.server.launch import live_options
         from hf_copt.serving.server.options import Steering
         from hf_copt.serving.server.reply import Server
         from hf_copt.serving.server.routes import ROUTES, hook_routes
         from hf_copt.serving.server.runner import Runner
-        from hf_copt.serving.service import Service
+        from hf_copt.serving.server.settings import SETTINGS, live_options
+        from hf_copt.serving.service import Service, reads_entropy
 
         if engine is None or getattr(state, "openai_serving_chat", None) is None:
             raise ValueError("This server has no chat completions for CopT to run behind. Serve a generative model.")
         settings = json.loads(os.environ.get(SETTINGS, "{}"))
         if settings.get("private_embeddings"):
             _hide_embeddings(engine)
-        service = Service(engine.vllm_config, engine.renderer.tokenizer)
+        service = Service(engine.vllm_config, _tokenizer(engine, args.chat_template))
         config = service.config(live_options(settings.get("options", {})))
         steering = Steering(service, config)
         state.copt_admission = admission = Admission(engine)
@@ -46,16 +44,28 @@ class Endpoint:
         if service.extension:
             await runner.attach()
         auditor = Auditor(service, steering, runner, settings)
-        admission.on_drained = auditor.close
-        hook_routes(engine, state, args, Server(service, steering, admission, runner, auditor))
+        admission.watch(auditor.close)
+        strict_tools = args.tool_strict_level not in (None, "auto")
+        hook_routes(engine, state, args, Server(service, steering, admission, runner, auditor, strict_tools))
         logger.info(
             "CopT %s %s, %s: %s. Other routes decode in the ordinary way.",
             *("shadows" if auditor.shadow else "runs on", ROUTES),
             "with the worker extension, which passed its check" if service.extension else "on public interfaces only",
             steering.stored | {"tau_a": config.tau_a},
         )
-        if config.gate in ("entropy", "mixed") and not service.extension:
+        if reads_entropy(config) and not service.extension:
             logger.warning("Entropies are lower bounds, so more drafts stand. --worker-extension makes them exact.")
+
+
+def _tokenizer(engine: Any, chat_template: str | None) -> Any:
+    """The renderer's tokenizer is a pool of copies, whose template cannot be replaced."""
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    from hf_copt.serving.server.templates import with_template
+
+    if chat_template is None:
+        return engine.renderer.tokenizer
+    return with_template(cached_tokenizer_from_config(engine.model_config), chat_template)
 
 
 def _hide_embeddings(engine: Any) -> None:

@@ -27,13 +27,14 @@ _UNSUPPORTED = ("use_beam_search", "echo", "kv_transfer_params", "ec_transfer_pa
 
 @dataclass(frozen=True)
 class Server:
-    """What the replies of one API process share."""
+    """What the replies of one API process share. With `strict_tools`, its operator wants a grammar for every call."""
 
     service: Service
     steering: Steering
     admission: Admission
     runner: Runner
     auditor: Auditor
+    strict_tools: bool
 
 
 class Reply:
@@ -65,7 +66,7 @@ class Reply:
         if not self._choices:
             server.admission.check(params.n)
         if params.structured_outputs:
-            params.structured_outputs = answer_grammar(request, params.structured_outputs)
+            params.structured_outputs = answer_grammar(request, params.structured_outputs, server.strict_tools)
         config, ids = server.steering.config(self._asked), prompt["prompt_token_ids"]
         jobs = server.service.jobs(ids, params, config, on_event=self._on_event, streaming=bool(request.stream))
         if jobs[0].row.draft and getattr(request, "continue_final_message", False):
@@ -119,10 +120,8 @@ class Reply:
     async def _outputs(self, prompt: Any, origin: Origin) -> AsyncIterator[RequestOutput]:
         def result(*outputs: Any) -> RequestOutput:
             job, finished = self._choices[0].job, all(output.finished() for output in outputs)
-            text = prompt.get("prompt")
-            return RequestOutput(
-                origin.name, text, job.prompt, None, list(outputs), finished, num_cached_tokens=job.cached_tokens
-            )
+            cache = {"num_cached_tokens": job.cached_tokens, "num_cache_creation_tokens": job.newly_cached_tokens}
+            return RequestOutput(origin.name, prompt.get("prompt"), job.prompt, None, list(outputs), finished, **cache)
 
         grown = asyncio.Event()
         self._tasks = tasks = [asyncio.create_task(self._run(choice, origin, grown.set)) for choice in self._choices]

@@ -184,7 +184,8 @@ class Runner:
             await asyncio.sleep(FREE_AFTER_SECONDS)
             ended, self._ended = self._ended, []
             try:
-                await self._engine.collective_rpc("copt_free", args=([name for name, _, _ in ended],))
+                if not self._admission.gone.done():
+                    await self._engine.collective_rpc("copt_free", args=([name for name, _, _ in ended],))
             finally:
                 for _, room, states in ended:
                     room.give_back(states)

@@ -1,4 +1,4 @@
-"""What CopT adds to HTTP: its fields in vLLM's JSON, events of its own, keep-alives, and a refusal while it drains."""
+"""What CopT adds to HTTP: its fields in vLLM's JSON, events of its own, keep-alives, and errors as the server ends."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ WIRE = "hf_copt.wire"  # the key of a request's `Wire` in its ASGI scope
 
 _DATA = b"data: "
 _CLOSING = {"message": "The server is shutting down. Try another.", "type": "Service Unavailable", "code": 503}
+_GONE = _CLOSING | {"message": "The server's engine stopped before this reply had ended. Send the request again."}
 
 Send = Callable[[Any], Awaitable[None]]
 
@@ -26,15 +27,23 @@ class Middleware:
             await self._app(scope, receive, send)
             return
         state = scope["app"].state
-        if state.copt_admission.closing:
-            await JSONResponse({"error": _CLOSING}, 503)(scope, receive, send)
+        admission, wire = state.copt_admission, Wire(send, state.args.sse_keep_alive_interval)
+        if admission.closing:
+            await wire.fail(_CLOSING)
             return
-        scope[WIRE] = wire = Wire(send, state.args.sse_keep_alive_interval)
-        state.copt_admission.responses += 1
+        scope[WIRE] = wire
+        admission.responses += 1
+        answering = asyncio.create_task(self._app(scope, receive, wire.send))
         try:
-            await self._app(scope, receive, wire.send)
+            await asyncio.wait([answering, admission.gone], return_when=asyncio.FIRST_COMPLETED)
+            if answering.cancel():
+                await asyncio.wait([answering])
+                await wire.fail(_GONE)
+            else:
+                answering.result()
         finally:
-            state.copt_admission.responses -= 1
+            answering.cancel()
+            admission.responses -= 1
             wire.close()
 
 
@@ -51,28 +60,44 @@ class Wire:
         self.on_close: Callable[[], None] = lambda: None
         self._send, self._keep_alive_seconds = send, keep_alive_seconds
         self._start: Any = None  # held back until the length of the amended body is known
-        self._streaming = False
+        self._begun = self._streaming = False
         self._last_sent = time.monotonic()
         self._keeping_alive: asyncio.Task[None] | None = None
 
     async def send(self, message: Any) -> None:
         if message["type"] == "http.response.start":
-            self._streaming = MutableHeaders(scope=message).get("content-type", "").startswith("text/event-stream")
+            kind = MutableHeaders(scope=message).get("content-type", "")
+            self._streaming = kind.startswith("text/event-stream")
             if self._streaming and self._keep_alive_seconds:
                 self._keeping_alive = asyncio.create_task(self._keep_alive())
-            if self.amend and not self._streaming and message["status"] == 200:
+            # A client that has left gets status 200 too, with no content.
+            if self.amend and kind.startswith("application/json") and message["status"] == 200:
                 self._start = message
                 return
         elif self._start:
             message["body"] = self._amended(message["body"])
             MutableHeaders(scope=self._start)["content-length"] = str(len(message["body"]))
+            self._begun = True
             await self._send(self._start)
         elif self._streaming:
             self._streaming, self._last_sent = message["more_body"], time.monotonic()
             name, _, data = message["body"].partition(_DATA)  # vLLM sends one event at a time
             if self.amend and data.startswith(b"{"):
                 message["body"] = name + _DATA + self._amended(data) + b"\n\n"
+        self._begun = True
         await self._send(message)
+
+    async def fail(self, error: dict[str, Any]) -> None:
+        """End the response, unless it has ended, with an error that OpenAI's and Anthropic's clients raise."""
+        data = {"type": "error", "error": error}
+        if self._streaming:
+            await self.event(data)
+            self._streaming = False
+            await self._send({"type": "http.response.body"})
+        elif not self._begun:
+            response = JSONResponse(data, error["code"])
+            await self._send({"type": "http.response.start", "status": error["code"], "headers": response.raw_headers})
+            await self._send({"type": "http.response.body", "body": response.body})
 
     async def event(self, data: dict[str, Any]) -> None:
         """Put an event into the stream. As in vLLM's, one with a `type` is named after it."""

@@ -9,7 +9,7 @@ STATE_BYTES = 1 << 30  # the most for hidden states in one worker: 127 drafts of
 ROWS_PER_PRODUCT = 128  # bounds the logits that are held at once
 WITHOUT_EXTENSION = (
     "Or do without it: the gates 'logprob', 'entropy', 'self_check' and 'mixed', with show_draft='never', use only "
-    "vLLM's public interfaces."
+    "vLLM's public interfaces. `hf-copt serve --no-worker-extension` keeps to those."
 )
 
 

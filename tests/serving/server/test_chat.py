@@ -136,7 +136,9 @@ def test_logprobs_equal_those_of_generate(server, question):
 def test_a_constraint_binds_the_draft_and_the_answer_but_not_the_thinking(server, options):
     allowed = load("qwen3")[1].encode("the answer is 9.<|im_end|>")
     choice = server.ask(EASY, options, {"allowed_token_ids": allowed}, max_tokens=60).choices[0]
-    assert set(load("qwen3")[1].encode(choice.message.content)) <= set(allowed)
+    answer = choice.token_ids[-choice.copt["answer_tokens"] - (choice.finish_reason == "stop") :]
+    assert choice.message.content.startswith("the") and set(answer) <= set(allowed)
+    assert load("qwen3")[1].decode(answer, skip_special_tokens=True).strip() == choice.message.content
     assert options["tau_a"] == "inf" or "a 6" in choice.message.reasoning
 
 

@@ -108,6 +108,25 @@ def test_a_draft_that_is_judged_early_streams_from_there(server):
     assert len(early) > len(late) == 1
 
 
+@whole_and_streamed
+def test_usage_says_how_much_of_the_prompt_was_read_from_the_cache_and_written_to_it(server, stream):
+    def usages(path, salt, **fields):
+        body = bodies(server, f"{HARD} {HARD}", cache_salt=f"{path[4:8]}{salt}{stream}", **fields)[path]
+        body |= {"stream": stream, "max_tokens": 12, "max_output_tokens": 12}
+        body |= {"stream_options": {"include_usage": True}} if stream and "chat" in path else {}
+        for _ in range(2):
+            with server.open(path, body) as response:
+                text = re.findall(rb'.*"usage": ?\{.*', response.read())[-1].removeprefix(b"data: ")
+            usage = (data := json.loads(text)).get("response", data)["usage"]
+            yield {name: value for name, value in usage.items() if "input" in name or "prompt" in name}
+
+    for path in bodies(server, HARD):
+        first, again = usages(path, "own", copt_max_thinking_tokens=1)  # which no audit repeats
+        assert [first, again] == list(usages(path, "stock", copt_enabled=False))
+        if path == "/v1/messages":
+            assert first["cache_creation_input_tokens"] == again["cache_read_input_tokens"] > 0
+
+
 def test_other_routes_refuse_copt_s_options(server):
     assert server.post("/v1/completions", {"prompt": EASY, "max_tokens": 2})[0] == 200
     batch = {"messages": [[{"role": "user", "content": EASY}]], "copt_tau_a": 1}

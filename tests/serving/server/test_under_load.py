@@ -60,6 +60,7 @@ def test_a_client_that_leaves_cancels_its_request(server, path, stream):
             server.client.post(path.removeprefix("/v1"), body=body, cast_to=object, options={"timeout": 0.1})
     wait_for(lambda: server.metric("copt:replies_total", finish_reason="cancelled") == before + 1)
     wait_until_idle(server)
+    assert "Exception in ASGI application" not in server.log.read_text()
 
 
 def test_limits_priority_hedging_and_keep_alives_on_a_full_server(server):

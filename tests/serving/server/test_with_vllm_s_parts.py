@@ -10,6 +10,7 @@ from testbed import MODELS, SMOL, load
 
 from hf_copt.serving.server.launch import serve_command
 from hf_copt.serving.server.options import with_both_switches
+from hf_copt.serving.server.templates import EFFORTS, with_template
 
 pytestmark = pytest.mark.vllm
 
@@ -48,21 +49,60 @@ def test_thinking_is_on_under_either_name_until_an_operator_or_a_client_turns_it
     assert with_both_switches({switch: False}, "high") == with_both_switches(None, "none")
 
 
-def test_keep_alives_are_on_and_gpt_oss_takes_no_effort():
+def test_a_server_keeps_alive_drains_and_caches_thoughts_unless_its_operator_says_otherwise():
+    names = ("--sse-keep-alive-interval", "--shutdown-timeout", "--prefix-cache-retention-interval")
     command, _ = serve_command(str(MODELS / "gpt_oss"), {"gate": "logprob"}, None, [])
-    assert 0 < int(flag(command, "--sse-keep-alive-interval")) < 20
-    assert json.loads(flag(command, "--reasoning-effort-map")) == {"none": "low"}
+    assert [flag(command, name) for name in names] == ["10", "600", "None"]
+    command, _ = serve_command(str(MODELS / "gpt_oss"), {"gate": "logprob"}, None, [f"{name}=0" for name in names])
+    assert not set(names) & set(command)
 
 
-def harmony_grammar(**fields):
+@pytest.mark.parametrize("own", [{}, {"minimal": "medium"}], ids=str)
+def test_gpt_oss_takes_every_effort(own):
+    from vllm.entrypoints.openai.parser.harmony_utils import REASONING_EFFORT
+
+    flags = ["--reasoning-effort-map", json.dumps(own)]
+    mapped = json.loads(flag(serve_command(str(MODELS / "gpt_oss"), {"gate": "logprob"}, None, flags)[0], flags[0]))
+    assert mapped == {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"} | own
+    assert {mapped.get(effort, effort) for effort in EFFORTS} == set(REASONING_EFFORT)
+
+
+def test_a_calibrated_threshold_of_entropy_is_served_with_exact_entropies(tmp_path):
+    def uses_extension(options, chosen=None):
+        return "--worker-extension-cls" in serve_command(str(MODELS / "qwen3"), options, chosen, [])[0]
+
+    for gate in ("entropy", "logprob"):
+        path = tmp_path / f"{gate}.json"
+        path.write_text(json.dumps({"gate": gate, "tau_a": 0.1, "calibrated_for": {"model": "qwen3"}}))
+        assert uses_extension({"preset": str(path)}) == (gate == "entropy")
+        assert not uses_extension({"preset": str(path)}, False) and not uses_extension({"gate": gate})
+
+
+def test_a_given_template_is_a_file_or_a_text_and_leaves_the_tokenizer_as_it_was(tmp_path):
+    tokenizer, path, text = load("qwen3")[1], tmp_path / "{own}.jinja", "{{ messages }}"
+    path.write_text(text)
+    assert [with_template(tokenizer, given).chat_template for given in (str(path), text)] == [text] * 2
+    assert "<think>" in tokenizer.chat_template
+    with pytest.raises(ValueError, match="--chat-template"):
+        with_template(tokenizer, str(tmp_path / "missing.jinja"))
+
+
+def responses_request(tools, **fields):
+    from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+
+    flat = [{"type": "function", **tool["function"]} for tool in tools]
+    return ResponsesRequest(model="m", input="?", tools=flat, **fields)
+
+
+def harmony_grammar(make=chat_request, strict_tools=False, **fields):
     from vllm.parser.parser_manager import ParserManager
 
     from hf_copt.serving.server.parsing import answer_grammar
 
     parser = ParserManager.get_parser("openai", "openai_gptoss", enable_auto_tools=True, is_harmony=True)
-    request = chat_request(**fields)
+    request = make(**fields)
     request = parser(load("gpt_oss")[1], request.tools).adjust_request(request=request)
-    return answer_grammar(request, request.to_sampling_params(100, {}).structured_outputs)
+    return answer_grammar(request, request.to_sampling_params(100, {}).structured_outputs, strict_tools)
 
 
 @pytest.mark.parametrize(
@@ -82,10 +122,16 @@ def test_gpt_oss_s_grammar_starts_after_the_header_that_copt_has_written(fields,
     assert [xgrammar.GrammarMatcher(grammar).accept_string(text) for text in texts] == [True, False, False]
 
 
-@pytest.mark.parametrize("choice", ["auto", "required"])
-def test_gpt_oss_s_grammar_of_tool_calls_is_refused(choice):
+@pytest.mark.parametrize("make", [chat_request, responses_request])
+def test_gpt_oss_takes_ordinary_tools_one_at_a_time_and_refuses_a_grammar_of_calls(make):
+    ordinary = [{"type": "function", "function": {"name": "report", "parameters": SCHEMA}}]
+    single = {"tools": ordinary, "parallel_tool_calls": False}
+    assert harmony_grammar(make, **single) is None
+    for fields in ({"tools": TOOLS}, {"tool_choice": "required"}, {"strict_tools": True}):
+        with pytest.raises(ValueError, match="one grammar for thinking and answer"):
+            harmony_grammar(make, **single | fields)
     with pytest.raises(ValueError, match="one grammar for thinking and answer"):
-        harmony_grammar(tools=TOOLS, tool_choice=choice)
+        harmony_grammar(make, tools=TOOLS)
 
 
 @pytest.mark.parametrize(
