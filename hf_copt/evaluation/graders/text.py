@@ -1,7 +1,11 @@
 """One spelling for a reply's text, and the places in which a reply states its answer."""
 
+import ast
 import re
 import unicodedata
+import warnings
+from itertools import pairwise
+from typing import Any
 
 ANSWER_CUE = re.compile(
     r"\b(?:answer|(?:correct|right|best) (?:option|choice))(?: is\b| would be\b| ?:)[ :]*\n?", re.IGNORECASE
@@ -12,9 +16,22 @@ MENTION_CHARACTERS = 200
 
 _ANSWER_TAG = re.compile(r"<(/?)answer>", re.IGNORECASE)
 _STYLE = re.compile(r"\\(?:text|math)(?:bf|it|rm|sf|tt|normal)?\{([^{}]*)\}")
-_DECORATION = re.compile(r"[*`\"“”„«»「」$]|\\[()\[\]]|(?<![^\W_])_|_(?![^\W_])")
+_DECORATION = re.compile(r"[`\"“”„«»「」$]|\\[()\[\]]|\*\*+|(?<![^\W_])[_*]|[_*](?![^\W_])")
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _HASHED_RESULT = re.compile(r"^#### *(\S[^\n]*)\Z", re.MULTILINE)
+_SENTENCE_END = re.compile(r"(?<=[.!?。] )(?<!\b[DM]r\. )(?<!\bMs\. )(?<!\bMrs\. )|(?<=\n)")
+_SUPPOSING = re.compile(
+    r"\W*(?:(?:but|note|and)\W+(?:that )?)?(?:if|had|were|otherwise|unless|suppose)\b"
+    r"|(?=.*\bwould\b).*\b(?:if|had|were|otherwise)\b",
+    re.IGNORECASE,
+)
+_DOUBTING = re.compile(
+    r"(?:(?:n't|\bnot) (?:think|believe|sure|certain|clear|know|say|tell)|\bI doubt|\bunsure|\bunclear|\bunlikely)\b"
+    r"[^,;]{0,40}\b(?:answer is|is correct|it is \W?\d|it's \W?\d)"
+)
+_CONCLUDING = re.compile(r"\b(?:final|so|therefore|thus|hence|wait|actually|correction|mistake)\b", re.IGNORECASE)
+_TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
+_TRUTH = re.compile(r"(?:^|(?<=[.!?] ))(?:(?:so|wait|actually),? )?(yes|no|true|false)(?: ?[,.;:!(]| [-\u2014]|$)")
 
 
 def tidy(text: str) -> str:
@@ -33,10 +50,38 @@ def folded(text: str) -> str:
     return " ".join(plain(text).casefold().split()).strip("' ").rstrip(".!。").strip("' ") or text
 
 
-def after_cue(text: str) -> str | None:
-    """What follows the last "answer is" or "Answer:"."""
-    *before, rest = ANSWER_CUE.split(text)
-    return rest if before and rest else None
+def sentences(text: str) -> list[str]:
+    """The parts of `text` up to each line's or sentence's end. Joined, they are `text`."""
+    return _SENTENCE_END.split(text)
+
+
+def asserted(text: str) -> str:
+    """What a reply holds to be so.
+
+    That starts after any doubt of an answer, and ends before any remark on what the answer would be in another case.
+    """
+    kept: list[str] = []
+    answered = False
+    for sentence in sentences(text):
+        answers = bool(ANSWER_CUE.search(sentence) or _BOX.search(sentence))
+        if answers and answered and _SUPPOSING.match(sentence[:MENTION_CHARACTERS]):
+            break
+        kept.append(sentence)
+        answered |= answers
+        if _DOUBTING.search(sentence):
+            kept, answered = [], False
+    return "".join(kept)
+
+
+def statements(text: str) -> list[str]:
+    """What follows each "answer is" or "Answer:" that still holds. One that concludes or corrects ends the earlier."""
+    found: list[str] = []
+    parts = ANSWER_CUE.split(text)
+    for before, rest in pairwise(parts):
+        if _CONCLUDING.search("".join(sentences(before)[-2:])):
+            found.clear()
+        found += [rest] if rest.strip() else []
+    return found
 
 
 def hashed_result(text: str) -> str | None:
@@ -60,8 +105,44 @@ def boxes(text: str) -> list[tuple[int, int, str]]:
 
 def stated(text: str) -> str:
     """The part of a reply that it marks as its answer, or else all of it."""
-    boxed = boxes(text)
-    return boxed[-1][2] if boxed else (after_cue(plain(text)) or text).removesuffix("}" * text.startswith("{"))
+    text = asserted(text)
+    if boxed := boxes(text):
+        return boxed[-1][2]
+    return [text, *statements(plain(text))][-1].removesuffix("}" * text.startswith("{"))
+
+
+def truth(text: str) -> bool | None:
+    """Whether a reply's answer opens with yes or true, or with no or false. `None` if neither, or if it says both."""
+    said = plain(stated(text)).casefold()
+    found = {_TRUTHS[word] for word in _TRUTH.findall(said.replace("\n", ". "))}
+    return found.pop() if len(found) == 1 and _TRUTH.match(said.partition("\n")[0]) else None
+
+
+def literal(text: str) -> list[Any]:
+    """A list of the value that `text` spells in Python, or an empty one."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # LaTeX is full of what Python takes for bad escapes.
+            return [ast.literal_eval(text)]
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return []
+
+
+def literal_text(reply: str) -> str:
+    """A reply's answer as it is written, with its quotes and spaces: all of it if that is a literal, or its line."""
+    reply = asserted(reply)
+    said = [reply, *statements(re.sub(r"(?i)(?<=answer)\*\*|(?<=answer:)\*\*", "", reply))][-1]
+    said = re.sub(r"\A\s*```\w*\n|\n```\s*\Z", "", boxed[-1][2] if (boxed := boxes(reply)) else said).strip()
+    return said if literal(said) or said == reply else said.partition("\n")[0].removesuffix(".").strip("`* ")
+
+
+def same_literal(reply: str, expected: str) -> bool | None:
+    """Compare by value if the answer is a quoted text or a container, in which case, order and quotes all count."""
+    if not (expected.startswith(("'", '"', "b'", "[", "(", "{")) and (wanted := literal(expected))):
+        return None
+    if given := literal(said := literal_text(reply)):
+        return given == wanted
+    return wanted[0] == said if isinstance(wanted[0], str) and folded(said) == folded(wanted[0]) else None
 
 
 def same_text(reply: str, expected: str, bare: bool) -> bool | None:
@@ -69,8 +150,16 @@ def same_text(reply: str, expected: str, bare: bool) -> bool | None:
 
     `None` where letters cannot settle it: either is a sentence, or the reply has the expected words among others.
     """
-    said, wanted = folded(stated(reply)), folded(expected if bare else stated(expected))
-    if folded(reply) == folded(expected) or wanted in (said, folded(stated(reply).partition("\n")[0])):
+    if folded(reply) == folded(expected):
+        return True
+    whole, wanted = stated(reply), folded(expected if bare else stated(expected))
+    if wanted in _TRUTHS and (given := truth(reply)) is not None:
+        return given == _TRUTHS[wanted]
+    said, (line, _, below) = folded(whole), whole.strip().partition("\n")
+    if len({folded(each.partition("\n")[0]) for each in statements(plain(asserted(reply)))}) > 1:
+        return None
+    # Beneath an answer of its own line, a reply may explain it. Beneath any other first line, it may list more.
+    if wanted == said or (wanted == folded(line) and (whole != reply or is_sentence(below))):
         return True
     mentioned = re.search(rf"(?<!\S){re.escape(wanted[:MENTION_CHARACTERS])}[,;:.!]?(?!\S)", said)
     return None if mentioned or is_sentence(wanted) or _words(said) > _words(wanted) + SPARE_WORDS else False
