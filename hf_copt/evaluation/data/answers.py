@@ -5,11 +5,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from hf_copt.core.formats.families import FAMILIES
-from hf_copt.evaluation.data.cells import as_json, cell_text, decoded, refuse_broken_chat
+from hf_copt.evaluation.data.cells import Number, as_json, cell_text, decoded, refuse_broken_chat
 from hf_copt.evaluation.data.chats import Message, is_chat, names_functions, read_messages
+from hf_copt.evaluation.graders.text import literal
 from hf_copt.evaluation.graders.tool_calls import ANY_OF, as_call, calls_tool, read_calls, spelt
 
 _WRAPPERS = ("choices", "message", "messages", "output", "body")
+# The fields under which SQuAD, TriviaQA and their like keep the wordings of an answer.
+_WORDINGS = ("text", "value", "aliases", "target", "spans")
 _CUT_SHORT = {"finish_reason": "length", "stop_reason": "max_tokens", "status": "incomplete"}
 _THOUGHT_MARKERS = {family.format.open_marker: family.format.close_marker for family in FAMILIES} | {
     f"<{tag}>": f"</{tag}>" for tag in ("thinking", "thought", "reasoning")
@@ -28,20 +31,46 @@ def logged_reply(value: Any, left_out: list[str]) -> Any:
     return reply
 
 
-def read_answer(value: Any, tools: Collection[str], separator: str | None, left_out: list[str]) -> str | None:
-    """The answer in a cell. `tools` are the names of the row's tools, and `separator` is that of delimited text."""
+def listed_text(value: Any) -> list[str] | None:
+    """The texts of a list that a table's cell spells in JSON or in Python."""
+    found = literal(value) if isinstance(value, str) and value.startswith("[") else []
+    is_list = found and isinstance(found[0], list) and found[0] and all(isinstance(each, str) for each in found[0])
+    return found[0] if is_list else None
+
+
+def read_answers(value: Any, tools: Collection[str], separator: str | None, left_out: list[str]) -> list[str]:
+    """Each accepted answer in a cell. `tools` are the row's tools' names, and `separator` is that of delimited text."""
     data = value if isinstance(value, str) and calls_tool(value) else decoded(value)
     # JSON text is a call only if it has arguments: {"function": "..."} may well be the answer as it stands.
     if names_functions(data) and (data is value or re.search(r'"(arguments|input|args)"', value)):
-        return spelt([as_call(call) for call in as_json(data if isinstance(data, list) else [data])])
+        return [spelt([as_call(call) for call in as_json(data if isinstance(data, list) else [data])])]
     if reply := logged_reply(data, left_out):
-        return reply_text(read_messages(reply, [], "assistant")[-1])
+        return list(filter(None, [reply_text(read_messages(reply, [], "assistant")[-1])]))
     if calls := _calls_by_name(data if isinstance(data, list) else [data], tools):
-        return calls
-    answer = cell_text(value[0] if isinstance(value, list) and len(value) == 1 else value, "answer")
+        return [calls]
+    return list(dict.fromkeys(filter(None, (_answer(each, separator) for each in _wordings(value)))))
+
+
+def _wordings(value: Any) -> list[Any]:
+    if isinstance(value, Mapping) and not value.keys().isdisjoint(_WORDINGS):
+        return [each for name in _WORDINGS if name in value for each in _wordings(value[name])]
+    if not isinstance(value, list):
+        return [value]
+    if len(value) > 1 and all(isinstance(each, Number | int | float | list) for each in value):
+        raise ValueError(
+            "the answer is a list, which could be one value or several accepted ones. Write one value as text, such "
+            'as "[1, 2]", and accepted ones as a list of texts, such as ["1", "2"].'
+        )
+    return [each for item in value for each in (_wordings(item) if isinstance(item, Mapping) else [item])]
+
+
+def _answer(value: Any, separator: str | None) -> str:
+    answer = cell_text(value, "answer")
     refuse_broken_chat(answer)
     answer = _after_thought(answer).replace("\N{NO-BREAK SPACE}", " ")
-    if separator == ";" and re.fullmatch(r"-?[\d.]+,\d+", answer):
+    if separator == ";" and re.fullmatch(
+        r"\W{0,3}\d[\d.\s'\u2019]*,\d+(?:[eE][-+]?\d+|\s?[^\d\s,)\]}]{1,12})?", answer
+    ):
         raise ValueError(
             f"the comma in the answer {answer!r} could mark decimals or thousands. Write a decimal point, and no "
             "thousands separator."
@@ -51,7 +80,7 @@ def read_answer(value: Any, tools: Collection[str], separator: str | None, left_
             f"the answer {answer!r} looks like a fraction that a spreadsheet turned into a date. Format the column "
             "as text and type it again; spell out the month of a real date."
         )
-    return answer or None
+    return answer
 
 
 def reply_text(message: Message) -> str | None:

@@ -96,17 +96,21 @@ def with_path(row: Mapping[str, Any], path: str) -> dict[str, Any]:
 
 
 def find_column(row: Mapping[str, Any], flag: str, named: str | None, *tiers: tuple[str, ...]) -> str | None:
-    """The column that the user `named` with `flag`, or else the only one in the first tier of keys that has any."""
+    """The column that the user `named` with `flag`, or else the only one in the first tier of keys that has any.
+
+    Clients and merged data sets write unset fields as nulls, so a blank column counts only if all are blank.
+    """
     if named is not None and named in row:
         return named
-    for keys in tiers if named is None else [(column_key(named),)]:
-        found = [name for name in row if column_key(name) in keys]
-        found = [name for name in found if not blank(row[name])] or found  # Clients write unset fields as nulls.
+    keyed = [
+        [name for name in row if column_key(name) in keys] for keys in ([(column_key(named),)] if named else tiers)
+    ]
+    filled = [[name for name in names if not blank(row[name])] for names in keyed]
+    if found := next(filter(None, filled + keyed), None):
         if len(found) > 1:
             join = ", or join them with --template" if flag == "--question-column" else ""
             raise ValueError(f"each of {found} could be the right column. Choose one with {flag}{join}.")
-        if found:
-            return found[0]
+        return found[0]
     if named is not None:
         raise ValueError(f"there is no column {named!r} for {flag}. {suggestion(named, map(str, row))}")
     return None

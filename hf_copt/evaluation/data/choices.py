@@ -1,16 +1,21 @@
 """Read a row's choices, and the letter of its answer."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
-from hf_copt.evaluation.data.cells import blank, cell_text, column_key, find_column, parse_json
+from hf_copt.evaluation.data.cells import blank, cell_text, column_key, decoded, field_key, find_column, parse_json
 
-CHOICES_KEYS = ("choices", "options")
+CHOICES_KEYS = ("choices", "options", "questionchoices", "answerchoices", "answeroptions", "endings", "alternatives")
 CHOICE_NUMBERS = ("from-0", "from-1", "text")
 
+_LETTERED = re.compile(r"(?:options?|choices?|op|answer|ans|alternative)?([a-z])")
+_NUMBERED = re.compile(r"(?:option|choice|sol|ending|alternative)(\d\d?)")
+_WRONG = re.compile(r"(?:(?:incorrect|wrong|false)(?:answer|option|choice)|distractor)s?(?:\d|[a-h])?")
+_CHOICE_LIKE = re.compile("choice|option|candidate|distractor|target")
 _LABEL = re.compile(r"[(\[\uff08]?([A-Za-z]) ?[)\].:\uff09\uff0e\uff1a、] *(?=\S)")
 
 
@@ -29,7 +34,15 @@ class Choices:
             return ""
         return "\n\n" + "\n".join(f"{letter}. {text}" for letter, text in lettered)
 
-    def letter(self, answer: str, numbers: str | None) -> str:
+    def letters(self, answers: list[str], numbers: str | None) -> str:
+        """The right choices, as "B" or as "A, C". One of `answers` may name several, as "AC" and "A and C" do."""
+        if len(answers) == 1 and answers[0].casefold() not in map(str.casefold, self.texts):
+            parts = list(answers[0]) if answers[0].isalpha() and answers[0].isupper() else _parts(answers[0])
+            if len(parts) == len(set(parts)) and set(parts) <= set(self.labels or ascii_uppercase[: len(self.texts)]):
+                answers = parts or answers
+        return ", ".join(sorted({self._letter(answer, numbers) for answer in answers}))
+
+    def _letter(self, answer: str, numbers: str | None) -> str:
         letters, texts = list(ascii_uppercase[: len(self.texts)]), [text.casefold() for text in self.texts]
         if (label := answer.strip("(). ").upper()) in (self.labels or letters):
             return ascii_uppercase[(self.labels or letters).index(label)]
@@ -50,12 +63,51 @@ class Choices:
         raise ValueError(f"the answer {answer[:80]!r} is not one of the {len(texts)} choices. Give its letter.")
 
 
+def _parts(answer: str) -> list[str]:
+    return [part for part in re.split(r"[\s,;、&()\[\]'\"]+|\bAND\b", answer.upper()) if part]
+
+
+def shuffled_choices(
+    row: Mapping[str, Any], named: str | None, answer_keys: tuple[str, ...], question: str
+) -> tuple[Choices, str] | None:
+    """The right answer among the wrong ones of other columns, and its letter. Only the texts decide their order."""
+    columns = [name for name in row if _WRONG.fullmatch(column_key(name))]
+    cells = [cell for name in columns for cell in (row[name] if isinstance(row[name], list) else [row[name]])]
+    wrong = [cell_text(cell, "choice") for cell in cells if not blank(cell)]
+    answer_in = wrong and find_column(row, "--answer-column", named, answer_keys)
+    # Beside a list of accepted answers, as in TruthfulQA, the wrong ones are examples and no choices.
+    if not answer_in or field_key(answer_in).endswith("answers") or not (right := cell_text(row[answer_in], "answer")):
+        return None
+    if len(texts := {right, *wrong}) > len(ascii_uppercase):
+        raise ValueError(f"{columns} hold more than 25 wrong answers. Remove some.")
+    order = sorted(texts, key=lambda text: hashlib.sha256(f"{question}{text}".encode()).digest())
+    return Choices(order, [], [*columns, answer_in]), ascii_uppercase[order.index(right)]
+
+
+def refuse_unsent_choices(unsent: Mapping[str, Any], answer: str | None, prompt: str) -> None:
+    """A column may hold the choices if its name says so, or if it is a list and the answer is a letter."""
+    for name, cell in unsent.items():
+        value = decoded(cell)
+        listed = list(value) if isinstance(value, list | Mapping) else []
+        likely = _CHOICE_LIKE.search(field_key(name)) or (
+            isinstance(value, list) and re.fullmatch("[A-J]", answer or "")
+        )
+        if likely and len(listed) > 1 and not all(str(each) in prompt for each in listed):
+            raise ValueError(
+                f"the model would not see {name!r}, which seems to hold choices. Name their list with "
+                "--choices-column or, if the question needs none, name the question with --question-column."
+            )
+
+
 def read_choices(row: Mapping[str, Any], named: str | None) -> Choices:
     labels: Any = []
     if (column := find_column(row, "--choices-column", named, CHOICES_KEYS)) is None:
-        lettered = {column_key(name).removeprefix("option").removeprefix("choice"): name for name in row}
+        keys = {name: column_key(name) for name in row}
+        lettered = {found[1]: name for name, key in keys.items() if (found := _LETTERED.fullmatch(key))}
+        numbered = {int(found[1]): name for name, key in keys.items() if (found := _NUMBERED.fullmatch(key))}
         count = next(at for at, letter in enumerate([*ascii_lowercase, None]) if letter not in lettered)
-        columns = [lettered[letter] for letter in ascii_lowercase[:count]] if count > 1 else []
+        columns = [lettered[letter] for letter in ascii_lowercase[:count]] or [numbered[at] for at in sorted(numbered)]
+        columns = columns[: len(ascii_uppercase)] if len(columns) > 1 else []
         cells = [row[name] for name in columns]
         while cells and blank(cells[-1]):
             cells.pop()
@@ -67,6 +119,8 @@ def read_choices(row: Mapping[str, Any], named: str | None) -> Choices:
             value, labels = value["text"], value.get("label", [])
         elif isinstance(value, Mapping):
             value, labels = list(value.values()), list(value)
+        elif isinstance(value, list) and all(isinstance(each, Mapping) and "text" in each for each in value):
+            value, labels = [each["text"] for each in value], [each["label"] for each in value if "label" in each]
         if not isinstance(value, list) or not isinstance(labels, list) or not 2 <= len(value) <= 26:
             raise ValueError(f"column {column!r} must hold a list of 2 to 26 choices.")
         columns, cells = [column], value
@@ -74,4 +128,6 @@ def read_choices(row: Mapping[str, Any], named: str | None) -> Choices:
     own = [label for text in texts if (label := _LABEL.match(text))]
     if "".join(label[1].upper() for label in own) == ascii_uppercase[: len(texts)]:
         texts = [label.string[label.end() :] for label in own]
+    if labels and len(labels) != len(texts):
+        raise ValueError(f"column {column!r} has {len(texts)} choices and {len(labels)} labels. Give one for each.")
     return Choices(texts, [cell_text(label, "label").upper() for label in labels], columns)

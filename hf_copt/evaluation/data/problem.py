@@ -6,10 +6,11 @@ from functools import reduce
 from typing import Any
 
 from hf_copt.core.validation import one_of, whole_number
-from hf_copt.evaluation.data.answers import logged_reply, read_answer, reply_text
+from hf_copt.evaluation.data.answers import listed_text, logged_reply, read_answers, reply_text
 from hf_copt.evaluation.data.cells import (
     as_json,
     blank,
+    cell_text,
     column_key,
     decoded,
     field_key,
@@ -22,34 +23,43 @@ from hf_copt.evaluation.data.cells import (
     with_path,
 )
 from hf_copt.evaluation.data.chats import Message, is_chat, names_functions, read_messages, read_tools
-from hf_copt.evaluation.data.choices import CHOICE_NUMBERS, read_choices
+from hf_copt.evaluation.data.choices import CHOICE_NUMBERS, read_choices, refuse_unsent_choices, shuffled_choices
+from hf_copt.evaluation.data.context import refuse_missing_context, with_context
 from hf_copt.evaluation.data.records import Record
 
 CHAT_KEYS = ("messages", "conversation", "conversations", "chat")
-QUESTION_KEYS = ("question", "questions", "problem", "prompt", "prompts", "input", "query", "instruction", *CHAT_KEYS)
+QUESTION_KEYS = (
+    *("question", "questions", "problem", "prompt", "prompts", "input", "query", "instruction", "stem", "questionstem"),
+    *CHAT_KEYS,
+)
 ANSWER_KEYS = (
     *("answer", "answers", "expectedanswer", "finalanswer", "correctanswer", "answerkey", "groundtruth"),
-    *("target", "expected", "reference", "gold"),
+    *("target", "expected", "reference", "gold", "goldenanswers", "correctanswers", "acceptedanswers"),
 )
 # These often stand beside a better column, as MATH-500's `solution` does beside `answer`.
-SPARE_QUESTION_KEYS = ("text",)
+SPARE_QUESTION_KEYS = ("text", "turns")
 SPARE_ANSWER_KEYS = ("solution", "label", "output")
 # These count only if they hold a logged request, or a logged reply.
 REQUEST_KEYS = ("request", "requestbody", "body", "params", "inputs")
 REPLY_KEYS = ("response", "responsebody", "result", "outputs", "completion", "choices", "body")
+SYSTEM_KEYS = ("system", "systemprompt", "instructions")
 ID_KEYS = ("customid", "id")
 CHOICE_INSTRUCTION = "Answer with the letter of the correct choice."
+CHOICES_INSTRUCTION = "Answer with the letters of all the correct choices."
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`answer` is a letter when there are `choices`. `place` says where the row stands, for messages.
+    """With `choices`, `answer` is a letter, or several as in "A, C". `place` says where the row stands, for messages.
 
     Attributes:
         id: The row's `custom_id` or `id` as the data gives it, or else its number, counted from 1.
         columns: The row's cells other than its question, answer, choices and tools.
         unsent: The names of those that the prompt does not hold.
         left_out: Phrases for the parts of its chat that neither the prompt nor the answer holds.
+        other_answers: Those that are accepted beside `answer`.
+        row: All its cells, as the data has them.
+        asked_in, answer_in: The columns of its question and its answer.
     """
 
     index: int
@@ -62,6 +72,10 @@ class Problem:
     columns: dict[str, Any]
     unsent: list[str]
     left_out: list[str]
+    other_answers: list[str]
+    row: Mapping[str, Any]
+    asked_in: str
+    answer_in: str | None
 
     @property
     def question(self) -> str:
@@ -110,41 +124,104 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
     row = reduce(with_path, options.question_columns + options.other_columns, dict(given))
     left_out: list[str] = []
     row, sent, messages = _read_chat(row, options, left_out)
-    answer = _pop_reply(messages)
+    asked_in, logged = sent[0], _pop_reply(messages)
     opened = {name.rpartition(".")[0] for name in row if name not in given}
     others = {name: value for name, value in row.items() if name not in sent and name not in opened}
     reply_in = next((name for name in others if field_key(name) in REPLY_KEYS and logged_reply(row[name], [])), None)
-    choices = read_choices({name: others[name] for name in others if name != reply_in}, options.choices_column)
     # A column `function` may as well hold a formula or a job title.
-    functions = [n for n in _beside(others, sent[0], "functions", "function") if names_functions(decoded(row[n]))]
-    tools_in = [*_beside(others, sent[0], "tools"), *functions]
+    functions = [n for n in _beside(others, asked_in, "functions", "function") if names_functions(decoded(row[n]))]
+    tools_in = [*_beside(others, asked_in, "tools"), *functions]
     tools = [tool for name in tools_in for tool in read_tools(row[name], name)]
-    answer_in = None
-    if options.ignore_answers:
-        answer = None
-    else:
-        answer_in = find_column(others, "--answer-column", options.answer_column, ANSWER_KEYS, SPARE_ANSWER_KEYS)
-        answer_in = answer_in or reply_in
+    asking, answers = _asking(messages), [] if logged is None or options.ignore_answers else [logged]
+    choices = read_choices({name: others[name] for name in others if name != reply_in}, options.choices_column)
+    answer_in, cell = (None, None) if options.ignore_answers else _find_answer(others, asked_in, reply_in, options)
     if answer_in is not None:
         names = [str(tool["function"].get("name")) for tool in tools if isinstance(tool["function"], dict)]
-        logged, answer = answer, read_answer(row[answer_in], names, record.separator, left_out)
-        if logged not in (None, answer):
+        cell = _as_list(cell, answer_in, bool(choices.texts), record.separator, options)
+        answers = read_answers(cell, names, record.separator, left_out)
+        if logged is not None and logged not in answers:
             left_out.append(f"the assistant's last message, since {answer_in!r} gives the answer")
-    asking = _asking(messages)
     if choices.texts:
-        answer = answer and choices.letter(answer, options.choice_numbers)
+        answers = answers and [choices.letters(answers, options.choice_numbers)]
+    elif mixed := shuffled_choices(others, options.answer_column, ANSWER_KEYS, asking["content"]):
+        choices, right = mixed
+        answers = answers and [right]
+    if choices.texts:
         asking["content"] += choices.listed(asking["content"])
-    if instruction := options.instruction or (CHOICE_INSTRUCTION if choices.texts else None):
-        asking["content"] += f"\n\n{instruction}"
+    used = {answer_in, *tools_in, *choices.columns, *opened, *(() if options.template else [asked_in])}
+    used |= {name for name in sent if field_key(name) in SYSTEM_KEYS and not options.template}
+    columns = {str(name): as_json(value) for name, value in row.items() if name not in used}
+    unsent = {name: value for name, value in columns.items() if name not in sent}
+    if not options.question_columns:
+        prompt = "\n".join(message["content"] for message in messages)
+        refuse_missing_context(prompt, asked_in, {name: unsent[name] for name in unsent if name != reply_in})
+        if not choices.texts and not tools:
+            lists = {name: value for name, value in unsent.items() if name != reply_in and not _is_answer(name)}
+            refuse_unsent_choices(lists, next(iter(answers), None), prompt)
+    _instruct(messages, options, bool(choices.texts), several="," in "".join(answers))
+    return Problem(
+        index=index,
+        id=_identity(given, index + 1),
+        place=record.place,
+        messages=messages,
+        answer=next(iter(answers), None),
+        choices=choices.texts,
+        tools=tools,
+        columns=columns,
+        unsent=list(unsent),
+        left_out=left_out,
+        other_answers=answers[1:],
+        row=given,
+        asked_in=asked_in,
+        answer_in=answer_in,
+    )
+
+
+def _instruct(messages: list[Message], options: DataOptions, has_choices: bool, several: bool) -> None:
+    default = (CHOICES_INSTRUCTION if several else CHOICE_INSTRUCTION) if has_choices else None
+    if instruction := options.instruction or default:
+        _asking(messages)["content"] += f"\n\n{instruction}"
     if options.system is not None:
         if messages[0]["role"] == "system":
             raise ValueError("the chat has a system message already. Leave out --system.")
         messages.insert(0, {"role": "system", "content": options.system})
-    used = {answer_in, *tools_in, *choices.columns, *opened, *(() if options.template else sent)}
-    columns = {str(name): as_json(value) for name, value in row.items() if name not in used}
-    unsent = [name for name in columns if name not in sent]
-    identity = _identity(given, index + 1)
-    return Problem(index, identity, record.place, messages, answer, choices.texts, tools, columns, unsent, left_out)
+
+
+def _is_answer(name: str) -> bool:
+    return field_key(name) in (*ANSWER_KEYS, *SPARE_ANSWER_KEYS)
+
+
+def _find_answer(
+    row: Mapping[str, Any], asked_in: str, reply_in: str | None, options: DataOptions
+) -> tuple[str | None, Any]:
+    """The column of the answer, or else the field one level down that holds it, and its cell."""
+    if column_key(asked_in) == "turns" and options.answer_column is None:
+        return None, None  # MT-Bench has a `reference` for a few of its rows, with a text for each turn.
+    column = find_column(row, "--answer-column", options.answer_column, ANSWER_KEYS, SPARE_ANSWER_KEYS) or reply_in
+    if column is None or (blank(row[column]) and options.answer_column is None):
+        holders = [name for name in row if isinstance(decoded(row[name]), Mapping) and name != reply_in]
+        row = reduce(with_fields, holders, dict(row))
+        inner = [name for name in row if "." in str(name) and not blank(row[name])]
+        tiers = (("groundtruth",), ANSWER_KEYS)
+        keys = (tuple(column_key(name) for name in inner if field_key(name) in tier) for tier in tiers)
+        column = find_column(row, "--answer-column", None, *keys) or column
+    cell = None if column is None else row[column]
+    return column, cell[:1] if column_key(asked_in) == "turns" and isinstance(cell, list) else cell
+
+
+def _as_list(cell: Any, column: str, has_choices: bool, separator: str | None, options: DataOptions) -> Any:
+    """A table has only text, so a cell that spells a list of texts could be accepted answers, or the answer itself."""
+    plural = field_key(column).endswith(("answers", "aliases"))
+    if separator and plural and isinstance(found := decoded(cell), Mapping):
+        return found
+    if (listed := listed_text(cell)) is None or not separator:
+        return cell
+    if field_key(column) == "answer" and not has_choices and options.answer_column is None:
+        raise ValueError(
+            f"the answer {cell[:80]} could be one value or several accepted ones. For one value, pass "
+            f'--answer-column "{column}". For accepted ones, call the column `answers`.'
+        )
+    return listed if plural or has_choices else cell
 
 
 def _identity(row: Mapping[str, Any], number: int) -> str | int | float:
@@ -160,17 +237,30 @@ def _read_chat(
         question, sent = fill(options.template, row)
         return row, sent, read_messages(question, left_out)
     row, asked_in, chat = _find_chat(row, options.question_column)
+    joined: list[str] = []
+    if not is_chat(chat):
+        if column_key(asked_in) == "turns" and isinstance(turns := decoded(chat), list) and turns:
+            chat = turns[0]
+            left_out += ["the turns after the first, which need the model's replies"] * (len(turns) > 1)
+        taken = {column_key(name) for name in (asked_in, *options.other_columns)}
+        beside = {name: cell for name, cell in row.items() if column_key(name) not in taken}
+        beside = {name: cell for name, cell in beside.items() if not asked_in.startswith(f"{name}.")}
+        beside = {name: cell for name, cell in beside.items() if not logged_reply(cell, [])}
+        if not isinstance(chat, list):
+            chat, joined = with_context(cell_text(chat, "question"), asked_in, beside)
     messages = read_messages(chat, left_out)
-    # Beside a bare question, these names could mean anything.
-    keys = ["system", "systemprompt"] if is_chat(chat) else []
+    # Beside a bare question, a `system` of a word or two could mean anything.
+    keys = ["systemprompt"]
+    if is_chat(chat) or any(len(str(row[name]).split()) > 2 for name in _beside(row, asked_in, "system")):
+        keys.append("system")
     if field_key(asked_in) == "input" and (is_chat(chat) or _beside(row, asked_in, "model")):
         keys.append("instructions")
     if options.system is None and messages and messages[0]["role"] != "system":
         for name in _beside(row, asked_in, *keys):
             system = decoded(row[name]) if is_chat(decoded(row[name])) else row[name]
             if is_chat(system) or (isinstance(system, str) and system.strip()):
-                return row, [asked_in, name], read_messages(system, left_out, "system") + messages
-    return row, [asked_in], messages
+                return row, [asked_in, name, *joined], read_messages(system, left_out, "system") + messages
+    return row, [asked_in, *joined], messages
 
 
 def _find_chat(row: dict[str, Any], named: str | None) -> tuple[dict[str, Any], str, Any]:

@@ -5,15 +5,12 @@ from collections import Counter
 
 from hf_copt.evaluation.data.cells import blank, field_key
 from hf_copt.evaluation.data.chats import ROLES
-from hf_copt.evaluation.data.problem import ANSWER_KEYS, SPARE_ANSWER_KEYS, DataOptions, Problem
+from hf_copt.evaluation.data.context import CONTEXT_KEYS, UNSENDABLE_KEYS
+from hf_copt.evaluation.data.problem import ANSWER_KEYS, SPARE_ANSWER_KEYS, SYSTEM_KEYS, DataOptions, Problem
 from hf_copt.evaluation.graders.text import ANSWER_CUE, is_sentence
 from hf_copt.evaluation.graders.tool_calls import calls_tool
 
-CONTEXT_KEYS = (
-    *("body", "context", "contexts", "passage", "story", "paragraph", "article", "document", "documents", "text"),
-    *("background", "premise", "hypothesis", "table", "code", "schema", "system", "systemprompt", "history"),
-    *("instructions", "previousresponseid", "conversation", "images"),
-)
+NOTABLE_KEYS = (*CONTEXT_KEYS, *UNSENDABLE_KEYS, *SYSTEM_KEYS)
 # Prose that is about the answer, and is rightly kept from the model.
 WORKING_KEYS = (*ANSWER_KEYS, *SPARE_ANSWER_KEYS, "explanation", "rationale", "reasoning", "response", "completion")
 # The fields of a request that change its reply.
@@ -30,7 +27,7 @@ class Survey:
     """Counts over the problems that it is shown."""
 
     def __init__(self) -> None:
-        self._rows = 0
+        self._rows, self._asked_in = 0, ""
         self._kinds: Counter[str] = Counter()
         self._unsent: Counter[str] = Counter()
         self._settings: Counter[str] = Counter()
@@ -38,7 +35,7 @@ class Survey:
         self._odd_role: tuple[str, str] | None = None
 
     def add(self, problem: Problem) -> None:
-        self._rows += 1
+        self._rows, self._asked_in = self._rows + 1, problem.asked_in
         odd = ((message["role"], problem.place) for message in problem.messages if message["role"] not in ROLES)
         self._odd_role = self._odd_role or next(odd, None)
         if not calls_tool(problem.answer or ""):
@@ -64,9 +61,9 @@ class Survey:
     def reading_cautions(self, options: DataOptions) -> list[str]:
         """A sentence for each kind of thing that the rows hold and the run does not use."""
         found = []
-        unsent = [name for name, n in self._unsent.items() if field_key(name) in CONTEXT_KEYS or 2 * n >= self._rows]
+        unsent = [name for name, n in self._unsent.items() if field_key(name) in NOTABLE_KEYS or 2 * n >= self._rows]
         if names := ", ".join(map(repr, unsent[:MAX_NAMED])):
-            joined = f"{{{unsent[0]}}} {{{options.question_column or 'question'}}}"
+            joined = f"{{{unsent[0]}}} {{{self._asked_in}}}"
             remedy = f'. If that is part of the problem, join the columns, as in --template "{joined}"'
             found.append(f"The model does not see {names}{', which --template omits' if options.template else remedy}.")
         if settings := ", ".join(map(repr, +self._settings)):
@@ -80,35 +77,23 @@ class Survey:
             found.append(f"{place}: a chat template may drop a message whose role is {role!r}. Use {', '.join(ROLES)}.")
         return found
 
-    def grading_cautions(self, has_answers: bool) -> list[str]:
-        """Why the grader `kind` may not suit the rows after all."""
-        if 4 * self._kinds["prose"] > self._kinds.total():
-            return [
-                f"The replies look like free text, but the grader `{self.kind}` was chosen, which cannot tell that two "
-                "wordings agree. Pass --grader judge, or a function of your own."
-            ]
-        if self.kind == "math" and not has_answers:
-            return [
-                "The questions hold numbers, so replies agree if their final numbers or formulas do. For anything but "
-                "mathematics, pass --grader judge."
-            ]
-        return []
-
 
 def _kind(problem: Problem) -> str:
     answer = problem.answer
     if problem.choices or re.fullmatch(r"[A-Ja-j][.)]?|\([A-Za-z]\)", answer or ""):
         return "choice"
     if answer is None:  # One number in a question is as likely to be that of an order.
-        return "math" if re.search(r"\\[a-z]{2}|\d[^\d]+\d", problem.question) else "prose"
+        return "math" if re.search(r"\\[a-z]{2}|\d[^\d]+\d", problem.question) else "exact"
+    if re.match(r"""[\[({]*b?['"]|\[\]|\{\}""", answer):  # a Python literal
+        return "exact"
     worked = "####" in answer or "\\" in answer or ANSWER_CUE.search(answer)
     if is_sentence(re.sub(r"\S*[^\w\s.,']\S*|\b\w\b", "", answer)) and not worked:
-        return "prose"
+        return "exact"
     return "math" if re.search(r"[\d\\]", answer) else "exact"
 
 
 def _may_be_context(key: str, value: object) -> bool:
     texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
-    if key in CONTEXT_KEYS:
+    if key in NOTABLE_KEYS:
         return bool(value)
     return key not in WORKING_KEYS and any(map(is_sentence, texts))

@@ -33,7 +33,7 @@ class Problems:
         digest: A hash of their content, the same however the file was saved.
         columns_digest: A hash of their other columns.
         kind: The grader that suits them: `choice`, `math` or `exact`.
-        reading_cautions, grading_cautions: As in `Survey`.
+        reading_cautions: As in `Survey`.
     """
 
     def __init__(self, data: Data, options: DataOptions) -> None:
@@ -44,7 +44,7 @@ class Problems:
         self._records = open_records(data, questions, others, options.split, options.subset)
         digest, columns, survey = hashlib.sha256(), hashlib.sha256(), Survey()
         places: dict[bool, str] = {}
-        self.count = 0
+        self.count, first = 0, None
         for problem in self:
             places.setdefault(problem.answer is not None, problem.place)
             if len(places) == 2:
@@ -52,7 +52,9 @@ class Problems:
                     f"{places[False]}: the answer is missing, though other rows have one. Fill it in, remove the "
                     "row, or pass --ignore-answers."
                 )
-            digest.update(json.dumps([problem.messages, problem.answer, problem.choices, *problem.tools]).encode())
+            _check_columns(problem, first := first or problem)
+            content = [problem.messages, problem.answer, problem.choices, *problem.tools, *problem.other_answers]
+            digest.update(json.dumps(content).encode())
             columns.update(json.dumps(problem.columns).encode())
             self.count += 1
             survey.add(problem)
@@ -61,7 +63,6 @@ class Problems:
         self.digest, self.columns_digest = digest.hexdigest(), columns.hexdigest()[:16]
         self.has_answers = True in places
         self.kind, self.reading_cautions = survey.kind, survey.reading_cautions(options)
-        self.grading_cautions = survey.grading_cautions(self.has_answers)
 
     def __iter__(self) -> Iterator[Problem]:
         records = (record for record in self._records() if not blank(record.value))
@@ -72,6 +73,19 @@ class Problems:
                 raise ValueError(f"{record.place}: {error}") from error
             except RecursionError as error:
                 raise ValueError(f"{record.place}: the JSON is nested too deeply. Flatten the row.") from error
+
+
+def _check_columns(problem: Problem, first: Problem) -> None:
+    """A spare column, such as `label`, must not stand in for a cell that one row has left blank."""
+    for what, spare, columns in (
+        ("question", SPARE_QUESTION_KEYS, (first.asked_in, problem.asked_in)),
+        ("answer", SPARE_ANSWER_KEYS, (first.answer_in, problem.answer_in)),
+    ):
+        if None not in columns and len({column_key(name) in spare for name in columns}) > 1:
+            raise ValueError(
+                f"{problem.place}: the {what} is in {columns[1]!r}, but that of the first row is in {columns[0]!r}. "
+                f"Fill in the blank cell, or name the column with --{what}-column."
+            )
 
 
 def _header_keys(paths: list[str]) -> list[str]:

@@ -146,26 +146,27 @@ def test_choices_that_the_question_lists_are_not_listed_again():
 
 
 @pytest.mark.parametrize(
-    ("answers", "kind", "prose"),
+    ("answers", "kind"),
     [
-        (["A", "B", "A or C"], "choice", False),
-        (["(B)", "(K)"], "choice", False),
-        (["3", "4", "none"], "math", False),
-        (["Paris", "Rome", "1066"], "exact", False),
-        (["We refund you within 5 days of getting the parcel back."] * 2, "exact", True),
-        ([None, None], "exact", True),
+        (["A", "B", "A or C"], "choice"),
+        (["(B)", "(K)"], "choice"),
+        (["3", "4", "none"], "math"),
+        (["Paris", "Rome", "1066"], "exact"),
+        (["'a1'", "['2']", "3"], "exact"),
+        (["We refund you within 5 days of getting the parcel back."] * 2, "exact"),
+        ([None, None], "exact"),
     ],
 )
-def test_the_grader_suits_most_rows(answers, kind, prose):
-    problems = Problems([{"question": "Where is order 1234?", "answer": each} for each in answers], DataOptions())
-    assert (problems.kind, "free text" in "".join(problems.grading_cautions)) == (kind, prose)
+def test_the_grader_suits_most_rows(answers, kind):
+    rows = [{"question": "Where is order 1234?", "answer": each} for each in answers]
+    assert Problems(rows, DataOptions()).kind == kind
 
 
 def test_a_template_joins_columns_and_the_others_are_kept_or_pointed_out(tmp_path):
     content = (
         "ID,Body,Question,Lage,Answer\n7,Two of 9 go.,How many stay?,Auf dem Regal im Keller stehen neun Gläser,7\n"
     )
-    assert "does not see 'Body', 'Lage'. If" in read(tmp_path, "a.csv", content).reading_cautions[0]
+    assert '--template "{Lage} {Question}"' in read(tmp_path, "a.csv", content).reading_cautions[0]
     problems = read(tmp_path, "a.csv", content, template=r"{body} {Question} Use \boxed{} or {{x}}.")
     assert pairs(problems) == [(r"Two of 9 go. How many stay? Use \boxed{} or {x}.", "7")]
     assert problems.reading_cautions == ["The model does not see 'Lage', which --template omits."]

@@ -174,9 +174,7 @@ def test_text_that_only_resembles_a_log_stays_as_it_is(row):
     [
         ({"body": OPENAI | {"temperature": 0, "stop": ["x"], "seed": None}}, "'body.temperature', 'body.stop' are not"),
         ({"model": "m", "input": "When?", "text": {"format": {"type": "json_object"}}}, "'text' are not applied"),
-        ({"model": "m", "input": "When?", "previous_response_id": "r0"}, "does not see 'previous_response_id'"),
         ({"messages": CHAT, "system": "Be kind."}, "does not see 'system'"),
-        ({"inputs": {"question": "When?", "context": "At 7."}}, "does not see 'inputs.context'"),
         ({"messages": [ASKED | {"name": "Ann"}]}, "leaves out a message's 'name' (row 1)"),
         ({"input": [ASKED, {"type": "reasoning", "encrypted_content": "x"}, ITEM, RESULT]}, "encrypted reasoning"),
         ({"input": json.dumps([ASKED | {"role": "customer"}])}, "whose role is 'customer'"),
@@ -198,6 +196,7 @@ def test_what_is_not_used_is_named(row, said):
         ({"input": json.dumps([ASKED]).replace(" ", "\xa0")}, "holds messages or calls, but is not JSON"),
         ({"input": "When?", "output": repr([CALL])}, "holds messages or calls, but is not JSON"),
         ({"input": [{"type": "tool_result", "tool_use_id": "c1", "content": [{"type": "document"}]}]}, "'document'"),
+        ({"model": "m", "input": "When?", "previous_response_id": "r0"}, "not see 'previous_response_id'"),
         ({"question": [[ASKED], [ASKED]]}, "2 lists of turns"),
         ({"messages": [ASKED, {"role": "assistant", "content": "", "reasoning": "So."}]}, "logged reply is empty"),
         ({"custom_id": "1", "response": {"body": COMPLETION}}, "no column holds the question"),
