@@ -26,9 +26,9 @@ def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     )
     group.add_argument("--instruction", metavar="TEXT", help="added after each question")
     group = parser.add_argument_group("grading")
-    function = "or FILE.py:NAME or MODULE:NAME, a function of (reply, answer)"
+    function = "or FILE.py:NAME or MODULE:NAME, a function of (reply, answer) or (reply, answer, row)"
     group.add_argument("--grader", metavar="NAME", help=f"{', '.join(GRADERS)} (default: auto), {function}")
-    judge = "the model that compares replies for --grader judge (default: the one that is evaluated)"
+    judge = "the model that compares free text, for --grader judge or auto (default: the one that is evaluated)"
     group.add_argument("--judge-model", metavar="NAME|DIR", help=judge)
     group.add_argument("--answer-regex", metavar="REGEX", help="grade only its last match, or that match's group")
     group = parser.add_argument_group("running")

@@ -206,12 +206,12 @@ def test_the_report_opens_with_a_command_that_works(tmp_path, monkeypatch):
 
 def test_what_may_be_misread_or_misgraded_is_warned_of(tmp_path):
     rows = [
-        {"context": "Add.", "question": question, "answer": "Add the digits up, and say what they come to."}
+        {"hint": "Take the digits one at a time, from the left.", "question": question, "answer": "Add the digits up, and say what they come to."}
         for question in QUESTIONS
     ]
     with pytest.warns(UserWarning) as caught:
         summary = evaluate(tmp_path, rows=rows, grader="auto", methods=[], batch_size=8)
-    for text in ("does not see 'context'", "look like free text", "could read no answer from 8 of the drafts"):
+    for text in ("does not see 'hint'", "could read no answer from 8 of the drafts"):
         assert any(text in str(warning.message) for warning in caught)
         assert any(text in note for note in summary["notes"])
     assert summary["methods"][0]["unreadable"] == 8

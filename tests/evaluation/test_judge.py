@@ -64,10 +64,10 @@ def test_verdicts_are_stored_resumed_and_called_model_graded(judge, tmp_path, mo
     assert json.loads((tmp_path / "run" / "run.json").read_text())["judge_passed_test"]
 
 
-def test_a_judge_that_guesses_is_reported(judge, tmp_path):
+def test_a_judge_that_guesses_is_reported_and_gives_no_verdict(judge, tmp_path):
     with pytest.warns(UserWarning, match="judge failed a simple test"):
         evaluate(tmp_path / "run", judge_model=judge, **OPTIONS | {"rows": ROWS[:1]})
-    assert results(tmp_path / "run")[0]["attempts"]["draft"]["unreadable"] is False
+    assert results(tmp_path / "run")[0]["attempts"]["draft"]["unreadable"] is True
 
 
 def test_a_judge_that_cannot_answer_is_refused_before_any_reply(tmp_path, calls):
@@ -76,3 +76,16 @@ def test_a_judge_that_cannot_answer_is_refused_before_any_reply(tmp_path, calls)
     with pytest.raises(ValueError, match="no effect without --grader judge"):
         evaluate(tmp_path, judge_model="other")
     assert calls == []
+
+
+@pytest.mark.filterwarnings("ignore:The (grader|judge|model cannot)")
+@pytest.mark.parametrize("able", [True, False])
+def test_the_default_grader_gives_free_text_to_a_judge_that_passes_its_test(judge, tmp_path, monkeypatch, able):
+    monkeypatch.setattr(Judge, "same", lambda self, prompts: [not (able and "Rome" in each) for each in prompts])
+    rows = [row | {"answer": "Add the digits up, and say what they come to."} for row in ROWS[:2]]
+    options = OPTIONS | {"rows": rows, "grader": "auto"}
+    with pytest.warns(UserWarning, match="could read no answer"):  # The test bed cannot spell a verdict.
+        evaluate(tmp_path / "run", **options)
+    evaluate(tmp_path / "run", judge_model=judge, **options)
+    drafts = [row["attempts"]["draft"] for row in results(tmp_path / "run")]
+    assert [(draft["correct"], draft["unreadable"]) for draft in drafts] == [(able, not able)] * 2

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import os
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,9 @@ from testbed import MODELS, load
 
 import hf_copt
 from hf_copt.backends.on_transformers import TransformersBackend
+from hf_copt.evaluation.runs.fingerprint import changed_parts, files_stamp, fingerprint
+from hf_copt.evaluation.runs.grading import _indented
+from hf_copt.evaluation.runs.plan import prepare
 from hf_copt.evaluation.runs.store import RunFolder
 
 SMALL = OPTIONS | {"methods": ["agreement"], "limit": 4}
@@ -113,3 +118,64 @@ def test_a_gate_function_resumes_under_the_name_that_format_2_stored(used):
     old, now, other = (replace(settings, gate_function=name) for name in ("f@1", "f@1+2", "f@1+3"))
     assert now.differences(old) == now.differences(now) == []
     assert now.differences(other) == ["gate_function was 'f@1+3' and is now 'f@1+2'"]
+
+
+def test_a_function_grades_again_each_time_and_may_read_the_row(tmp_path, calls):
+    accepted = set()
+
+    def is_right(reply, answer, row):
+        return answer == "" and row["question"] in accepted
+
+    rows = [{"question": row["question"]} for row in ROWS[:2]]
+    for right in (1, 2):
+        accepted.add(rows[right - 1]["question"])
+        calls.clear()
+        summary = evaluate(tmp_path, rows=rows, grader=is_right, methods=[])
+        assert {entry["accuracy"]["value"] for entry in summary["methods"]} == {right / 2}
+    assert calls == []
+
+
+def test_any_accepted_answer_is_right(tmp_path):
+    rows = [row | {"answer": ["none", row["answer"]]} for row in ROWS[:2]]
+    evaluate(tmp_path, rows=rows, methods=[])
+    assert all(row["attempts"]["always"]["correct"] for row in results(tmp_path))
+
+
+def test_a_function_gets_the_first_lines_indentation():
+    plan = SimpleNamespace(model=SimpleNamespace(decode="".join))
+    raw = ["</think>", "\n\n", "  a\n  b", "<think>", "a\n  b", "</think>", "\n", "\ta\n  b", "<end>"]
+    attempts = {"draft": {}, "copt": {"trace": {"raw_ids": raw, "draft_steps": 3}}}
+    assert [_indented(plan, "a\n  b", attempts, key) for key in attempts] == ["  a\n  b", "\ta\n  b"]
+
+
+def test_an_adapters_stamp_follows_its_base_model(tmp_path):
+    base, adapter = shutil.copytree(MODELS / "qwen3", tmp_path / "base"), tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    before = files_stamp(str(adapter))
+    assert files_stamp(str(adapter)) == before
+    os.utime(base / "model.safetensors", (0, 0))
+    assert files_stamp(str(adapter)) != before
+
+
+def test_offloaded_weights_are_read_from_their_files(tmp_path):
+    folder = shutil.copytree(MODELS / "qwen3", tmp_path / "model")
+    backend = TransformersBackend.open(folder, None, None, "cpu", "auto", False)
+    backend.model.model.layers[0].to("meta")
+    run = {"fingerprint": fingerprint(backend)}
+    with (folder / "model.safetensors").open("ab") as file:
+        file.write(b" ")
+    assert changed_parts(run, backend) == ["weight files"]
+
+
+def test_engine_arguments_that_may_change_a_reply_are_settings(monkeypatch):
+    monkeypatch.setattr("hf_copt.evaluation.runs.plan.vllm_loader", lambda *args, **loading: None)
+    first, faster, other = (
+        prepare(MODELS / "qwen3", ROWS, backend="vllm", engine_args={"max_model_len": 512} | more)
+        for more in ({}, {"tensor_parallel_size": 2, "hf_token": "secret"}, {"hf_overrides": {"rms_norm_eps": 1.0}})
+    )
+    assert faster.settings == first.settings
+    assert "engine_args was" in other.settings.differences(first.settings)[0]
+    # A run of an earlier format has no such setting. Its model is then loaded, and compared.
+    assert other.settings.differences(replace(first.settings, engine_args=None)) == []
+    assert other.model.stamp() != first.model.stamp()

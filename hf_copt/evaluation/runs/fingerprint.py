@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -18,6 +19,7 @@ from hf_copt.backends.protocol import Backend
 from hf_copt.common.prompting import ModelSource
 
 WEIGHT_SAMPLE_BYTES = 1 << 20
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 CHECKSUM_BLOCK = 4096
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Entries of a config that say where it came from, or that another setting covers.
@@ -45,17 +47,30 @@ def files_stamp(name: str) -> str | None:
 
     While it stays the same the model does, and need not be loaded to check that.
     """
-    folder = Path(name)
-    if not folder.is_dir():
-        try:
-            cached = [try_to_load_from_cache(name, file) for file in ("config.json", "adapter_config.json")]
-        except HFValidationError:  # It is a folder that has gone.
-            return None
-        if not (found := next((path for path in cached if isinstance(path, str)), None)):
-            return None
-        folder = Path(found).parent
-    files = [path for path in sorted(folder.iterdir()) if path.is_file()]
+    if not (files := _files(name)):
+        return None
     return hashed([[path.name, path.stat().st_size, path.stat().st_mtime_ns] for path in files])
+
+
+def _files(name: str) -> list[Path]:
+    """The files of a model, and those of its base model if it is an adapter."""
+    if (folder := _folder(name)) is None:
+        return []
+    folders = [folder]
+    if (adapter := folder / "adapter_config.json").is_file():
+        base = json.loads(adapter.read_bytes()).get("base_model_name_or_path")
+        folders += filter(None, [base and _folder(base)])
+    return [path for folder in folders for path in sorted(folder.iterdir()) if path.is_file()]
+
+
+def _folder(name: str) -> Path | None:
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        cached = [try_to_load_from_cache(name, file) for file in ("config.json", "adapter_config.json")]
+    except HFValidationError:  # It is a folder that has gone.
+        return None
+    return next((Path(path).parent for path in cached if isinstance(path, str)), None)
 
 
 def fingerprint(backend: Backend) -> dict[str, str]:
@@ -64,9 +79,24 @@ def fingerprint(backend: Backend) -> dict[str, str]:
         "generation config": hashed(_essential(backend.defaults)),
         "tokenizer": hashed([backend.vocabulary.template, backend.vocabulary.tokenizer.get_vocab()]),
     }
+    # Weights that are offloaded, or in vLLM's processes, can be read only from their files.
+    if not isinstance(backend, TransformersBackend) or any(each.is_meta for each in backend.model.parameters()):
+        shared["weight files"] = _weight_files(backend.name)
     if isinstance(backend, TransformersBackend):
         return _model_parts(backend.model) | shared
     return {part: hashed(value) for part, value in cast(VllmBackend, backend).identity().items()} | shared
+
+
+def _weight_files(name: str) -> str:
+    digest = hashlib.sha256()
+    for path in _files(name) if name else ():
+        if path.suffix in WEIGHT_SUFFIXES and re.fullmatch("[0-9a-f]{64}", blob := path.resolve().name):
+            digest.update(blob.encode())  # The Hub's cache names a file by its hash.
+        elif path.suffix in WEIGHT_SUFFIXES:
+            with path.open("rb") as file:
+                while block := file.read(WEIGHT_SAMPLE_BYTES):
+                    digest.update(block)
+    return digest.hexdigest()[:16]
 
 
 def _model_parts(model: Any) -> dict[str, str]:
@@ -90,7 +120,7 @@ def _model_parts(model: Any) -> dict[str, str]:
 def changed_parts(run: Mapping[str, Any], backend: Backend) -> list[str]:
     """The parts in which a model differs from that of `run`. Without a fingerprint, a run knows only one part."""
     if stored := run.get("fingerprint"):
-        return [part for part, value in fingerprint(backend).items() if stored.get(part) != value]
+        return [part for part, value in fingerprint(backend).items() if stored.get(part, value) != value]
     defaults = backend.defaults
     return ["generation config"] * (_essential(run.get("model_defaults", defaults)) != _essential(defaults))
 

@@ -42,12 +42,16 @@ def identify_judge(plan: RunPlan) -> dict[str, str | None]:
 
 
 class Verdicts:
-    """Those in a run's folder, and more from a judge that is loaded only if some are missing."""
+    """Those in a run's folder, and more from a judge that is loaded only if some are missing.
+
+    Attributes:
+        trusted: Whether the judge passed its test. `None` until it has had a case.
+    """
 
     def __init__(self, plan: RunPlan, folder: RunFolder) -> None:
         self._plan, self._folder, self._known = plan, folder, folder.verdicts()
         self._batches = Shrinking(plan.batch_size, plan.say)
-        plan.say("The judge is grading the replies.")
+        self.trusted: bool | None = None
 
     @cached_property
     def _judge(self) -> Judge:
@@ -57,7 +61,14 @@ class Verdicts:
     def _identity(self) -> object:
         return identify_judge(self._plan)
 
-    def of(self, cases: Sequence[Case]) -> list[bool]:
+    def of(self, cases: Sequence[Case]) -> Sequence[bool | None]:
+        """The verdict on each case. A judge that fails its test gives none."""
+        if cases and self.trusted is None:
+            self._plan.say("The judge is grading the replies that no rule can.")
+            self.trusted = self._passes_controls()
+        return self._of(cases) if self.trusted else [None] * len(cases)
+
+    def _of(self, cases: Sequence[Case]) -> list[bool]:
         missing = {key: case for case in cases if (key := self._key(case)) not in self._known}
         # Prompts of a like length waste least on padding.
         for found in self._batches.run(self._ask, sorted(missing.values(), key=lambda case: len(case.prompt))):
@@ -65,8 +76,15 @@ class Verdicts:
             self._known |= found
         return [self._known[self._key(case)] for case in cases]
 
-    def passes_controls(self) -> bool:
-        return self.of([Case("The judge's test", prompt) for prompt in CONTROLS]) == list(CONTROLS.values())
+    def _passes_controls(self) -> bool:
+        try:
+            return self._of([Case("The judge's test", prompt) for prompt in CONTROLS]) == list(CONTROLS.values())
+        except ValueError as error:
+            if self._plan.judge is not None or self._plan.settings.grader == "judge":
+                raise
+            # Nobody asked for this model as a judge, so its run stands without one.
+            self._plan.warn(f"The model cannot judge free text, which stays unread. {error.__cause__ or error}")
+            return False
 
     def _ask(self, cases: Sequence[Case]) -> dict[str, bool]:
         return dict(zip(map(self._key, cases), self._judge.same([case.prompt for case in cases]), strict=True))

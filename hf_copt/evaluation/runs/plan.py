@@ -16,8 +16,10 @@ from hf_copt.backends.on_vllm import vllm_loader
 from hf_copt.backends.protocol import Backend
 from hf_copt.common.defaults import DEFAULT_BATCH_SIZES, DEFAULT_MAX_NEW_TOKENS
 from hf_copt.common.functions import function_name
+from hf_copt.common.loading import load_tokenizer
 from hf_copt.common.prompting import ModelSource, split_options
 from hf_copt.common.terminal import printable
+from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import FUNCTION, GATES
 from hf_copt.core.share import is_share
 from hf_copt.core.validation import one_of, stored_threshold, whole_number
@@ -25,7 +27,7 @@ from hf_copt.evaluation.data import DataOptions, Problems
 from hf_copt.evaluation.data.records import Data
 from hf_copt.evaluation.graders.grader import Grader, GradingFunction
 from hf_copt.evaluation.runs.fingerprint import files_stamp, hashed, identify_model
-from hf_copt.evaluation.runs.settings import METHODS, Settings, as_list, chosen_methods, thresholds
+from hf_copt.evaluation.runs.settings import METHODS, Settings, as_list, chosen_methods, deciding_arguments, thresholds
 from hf_copt.evaluation.runs.workers import Workers
 
 
@@ -36,16 +38,28 @@ class Source:
     name: str | None
     tokenizer: PreTrainedTokenizerBase | None
     load: Callable[[], Backend]
+    trust_remote_code: bool
+    engine_args: Mapping[str, Any] | None = None
 
     @cached_property
     def backend(self) -> Backend:
         return self.load()
 
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        if self.tokenizer is None and self.name is not None and "backend" not in vars(self):
+            return Vocabulary(load_tokenizer(self.name, self.trust_remote_code))
+        return self.backend.vocabulary if self.tokenizer is None else Vocabulary(self.tokenizer)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, without loading any weights."""
+        return self._vocabulary.decode(ids)
+
     def stamp(self) -> str | None:
-        """A hash that stays the same while the model's files and a given tokenizer do. `None` without files."""
+        """A hash that stays the same while the model's files and the way it is loaded do. `None` without files."""
         files = self.name and files_stamp(self.name)
         given = self.tokenizer and [getattr(self.tokenizer, "chat_template", None), self.tokenizer.get_vocab()]
-        return files and hashed([files, given])
+        return files and hashed([files, given, *([self.engine_args] if self.engine_args else [])])
 
     def release(self) -> None:
         vars(self).pop("backend", None)
@@ -136,20 +150,22 @@ def prepare(
     if "budget" in chosen and not budgets:
         budgets = [generation.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS) // 4]
     problems = Problems(data, reading)
-    if drafts_only and graded and not problems.has_answers:
-        raise ValueError("--drafts-only needs answers to tell wrong drafts by. Name their column with --answer-column.")
     if not graded and (grader != "auto" or answer_regex is not None):
         raise ValueError("--think-share grades nothing. Leave out --grader and --answer-regex.")
-    if judge_model is not None and grader != "judge":
+    if judge_model is not None and not (graded and grader in ("judge", "auto")):
         raise ValueError("--judge-model has no effect without --grader judge. Add that.")
-    grading = Grader(problems.kind if grader == "auto" else grader, answer_regex) if graded else None
-    guessed = graded and grader == "auto" and answer_regex is None
+    guessed = grader == "auto" and answer_regex is None
+    grading = Grader(problems.kind if grader == "auto" else grader, answer_regex, guessed) if graded else None
+    # A function that reads the row can tell a right reply with no answer to compare it with.
+    has_answers = problems.has_answers or (grading is not None and grading.reads_row)
+    if drafts_only and graded and not has_answers:
+        raise ValueError("--drafts-only needs answers to tell wrong drafts by. Name their column with --answer-column.")
     settings = Settings(
         **identify_model(model, dtype),
         template_args=dict(template_args or {}),
         data=problems.digest,
         prompts=problems.count,
-        standard="none" if grading is None else "answers" if problems.has_answers else "thinking",
+        standard="none" if grading is None else "answers" if has_answers else "thinking",
         grader="none" if grading is None else grading.name,
         answer_regex=answer_regex,
         methods=chosen,
@@ -162,13 +178,15 @@ def prepare(
         gate_function=function_name(function) if callable(function) else None,
         drafts_only=drafts_only,
         backend=backend,
+        engine_args=deciding_arguments(engine_args or {}) if backend == "vllm" else None,
     )
     workers = Workers.join(device)
 
     def source(model: ModelSource, tokenizer: Any, template_args: Any, device: str, dtype: str) -> Source:
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
         how = (device if name is None else workers.device, dtype, trust_remote_code)
-        return Source(name, tokenizer, partial(TransformersBackend.open, model, tokenizer, template_args, *how))
+        load = partial(TransformersBackend.open, model, tokenizer, template_args, *how)
+        return Source(name, tokenizer, load, trust_remote_code)
 
     evaluated = source(model, tokenizer, template_args, device, dtype)
     if backend == "vllm":
@@ -179,7 +197,7 @@ def prepare(
             )
         loading = {"dtype": dtype, "trust_remote_code": trust_remote_code, "engine_args": engine_args or {}}
         load = vllm_loader(evaluated.name, template_args or {}, given, settings.gates, generation, **loading)
-        evaluated = replace(evaluated, load=load)
+        evaluated = replace(evaluated, load=load, engine_args=settings.engine_args)
     return RunPlan(
         problems=problems,
         grader=grading,
@@ -189,7 +207,7 @@ def prepare(
         copt=given,
         tau_a=None if tau_a is None else float(tau_a),
         calibrated_for=calibrated_for,
-        cautions=problems.reading_cautions + (problems.grading_cautions if guessed else []),
+        cautions=problems.reading_cautions,
         batch_size=whole_number("batch_size", DEFAULT_BATCH_SIZES[backend] if batch_size is None else batch_size, 1),
         progress=progress,
         trust_remote_code=trust_remote_code,

@@ -1,7 +1,8 @@
 """Everything that decides a run's results. Two runs may share a folder only if they generate alike."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -9,6 +10,12 @@ from hf_copt.core.validation import one_of, threshold, whole_number
 from hf_copt.evaluation.runs.policy import Threshold
 
 METHODS = ("never", "always", "budget", "copt", "agreement", "logprob")
+# Arguments of vLLM that say where and how fast it runs. Any other may change a reply.
+_PLACEMENT = re.compile(
+    r"\w+_parallel_size|gpu_memory_utilization|kv_cache_memory_bytes|cpu_offload_gb|swap_space|block_size|enforce_eager"
+    r"|max_num_seqs|max_num_batched_tokens|enable_prefix_caching|enable_chunked_prefill|distributed_executor_backend"
+    r"|download_dir|hf_token|disable_log_stats|use_tqdm_on_load"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +31,7 @@ class Settings:
         gates: The gates that score each draft beside the one in force. `None` is all that the model can use.
         gate_function: If the gate in force is a function, a name that changes with its code.
         drafts_only: Whether nothing thinks. Without answers, nothing is graded either, and `standard` is `none`.
+        engine_args: Those of vLLM that may change a reply. Before format 4 they were not stored.
     """
 
     model: str
@@ -45,6 +53,7 @@ class Settings:
     gate_function: str | None = None
     drafts_only: bool = False
     backend: str = "transformers"
+    engine_args: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         whole_number("seed", self.seed, 0)
@@ -63,12 +72,20 @@ class Settings:
             settings["copt"].setdefault("gate", "kappa")  # a preset names it, but did not in format 1
         if ours["gate_function"] and ours["gate_function"].partition("+")[0] == theirs["gate_function"]:
             theirs["gate_function"] = ours["gate_function"]  # Format 2 had no hash of the function's objects.
+        if theirs["engine_args"] is None:  # The model's fingerprint is then all that can tell.
+            theirs["engine_args"] = ours["engine_args"]
         hashed = {"data": "the prompts or answers differ", "weights": "the model's weights differ"}
         return [
             hashed.get(name, f"{name} was {theirs[name]!r} and is now {ours[name]!r}")
             for name in asdict(self)
             if theirs[name] != ours[name] and name not in ("grader", "answer_regex")
         ]
+
+
+def deciding_arguments(engine_args: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of vLLM that may change a reply, as JSON types. An access token is none, and is not stored."""
+    deciding = {name: value for name, value in engine_args.items() if not _PLACEMENT.fullmatch(name)}
+    return dict(json.loads(json.dumps(deciding, default=repr), parse_constant=str))
 
 
 def as_list(value: Any) -> list[Any]:

@@ -20,7 +20,7 @@ from hf_copt import __version__
 from hf_copt.common.writing import append, replacing
 from hf_copt.evaluation.runs.settings import Settings
 
-RUN_VERSION = 3
+RUN_VERSION = 4
 RUN_FILE, RESULTS_FILE, SUMMARY_FILE = "run.json", "results.jsonl", "summary.json"
 REPORT_FILE, PLOT_FILE, VERDICTS_FILE = "report.html", "plot.svg", "verdicts.jsonl"
 PACKAGES = ("transformers", "torch", "accelerate", "math-verify")
