@@ -42,5 +42,5 @@ def run(args: argparse.Namespace) -> None:
     from hf_copt.evaluation.reports.wording import summary_text
     from hf_copt.evaluation.runs.store import REPORT_FILE
 
-    summary = evaluate(**{"model": None, "data": None} | given(args))
+    summary = evaluate(args.model, args.data, **given(args, "model", "data"))
     announce(f"{summary_text(summary)}\n\nReport: {Path(args.out) / REPORT_FILE}", args.device)

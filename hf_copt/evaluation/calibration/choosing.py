@@ -12,7 +12,7 @@ from hf_copt.common.prompting import STOCK_SAMPLING
 from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.config import SELF_CHECK_OPTIONS
 from hf_copt.core.gates import GATES
-from hf_copt.core.presets import CALIBRATION_VERSION
+from hf_copt.core.presets import AUTO, CALIBRATION_VERSION
 from hf_copt.evaluation.calibration.recommending import recommend
 from hf_copt.evaluation.calibration.risk import cheapest_policy, costs, lost, share_threshold, shared_confidence
 from hf_copt.evaluation.measures.chance import random_choice, rate_gates
@@ -80,12 +80,17 @@ def choose_by_risk(
     def price(policy: Policy) -> float:
         return float(costs(table, policy, cost).sum())
 
+    def figures(policy: Policy) -> dict[str, Any]:
+        """Those of a file with these options, which pays for its hedge if it has one."""
+        beside = measure(table, policy)
+        return measure(table, table.copt(policy)) | {name: beside[name] for name in ("hedged", "hedges")}
+
     def entry(policy: Policy) -> dict[str, Any]:
         return {
             "tau_r": None,
             **policy.chosen(),
             "overturned": int(lost(table, policy).sum()),
-            **measure(table, policy),
+            **figures(policy),
         }
 
     # tau_r acts only after a rejection, so choosing it on the same prompts leaves the bound as it is.
@@ -100,8 +105,7 @@ def choose_by_risk(
         by_tau_r[own] = tried
     ranking = sorted(by_tau_r, key=price)
     best, losses = ranking[0], int(lost(table, ranking[0]).sum())
-    outcomes, baseline = table.copt(best), measure(table, table.always)
-    expected = measure(table, outcomes) | {name: measure(table, best)[name] for name in ("hedged", "hedges")}
+    outcomes, expected, baseline = table.copt(best), figures(best), measure(table, table.always)
     timed = [name for name in COSTS if baseline[name] is not None]
     saved = {name: saving(getattr(outcomes, name), getattr(table.always, name)) for name in timed}
     gates = list(dict.fromkeys(policy.gate for policy in tested))
@@ -132,6 +136,7 @@ def choose_by_risk(
         },
         "expected": {
             **expected,
+            "may_hedge": best.draft and best.hedge is None and table.policy.hedge is not None,
             "time_saving": saved.get("seconds"),
             **{f"always_{name}": baseline[name] for name in (*COSTS, *WAITS)},
         },
@@ -170,8 +175,8 @@ def _candidates(
 
 
 def _keeps_hedge(run: Mapping[str, Any]) -> bool:
-    """Whether every call with the file hedges. A preset does so only in calls that have rows to spare."""
-    return "hedge" in run["settings"]["copt"]
+    """Whether every call with the file hedges. With "auto", as a preset has it, only calls with rows to spare do."""
+    return bool(run["settings"]["copt"].get("hedge", AUTO) != AUTO)
 
 
 def _showing_harms(table: Table, settings: Mapping[str, Any], policy: Policy, allowed: int) -> bool:
@@ -223,7 +228,7 @@ def _remarks(expected: Mapping[str, Any], max_risk: float, allowed: int, count: 
         )
     if allowed < max_risk * count / 2:
         remarks.append(
-            f"With {count} prompts the bound lets thinking overturn only {allowed}, under half of --max-risk. "
+            f"With {count} prompts the bound allows only {allowed} lost answers, under half of --max-risk. "
             "More prompts may allow a higher tau_a."
         )
     return remarks

@@ -29,7 +29,8 @@ def recommend(
 
     CopT leads if it surely saves on the `cost`, since its risk is bounded; or else always thinking does. A rival takes
     the lead if it is `cheaper` and its `standing` is "as good". That is its standing against always thinking or, if it
-    is better, against a leading CopT that got no more prompts right.
+    is better, against a leading CopT that got no more prompts right. `thinking_starved` counts the prompts on which
+    always thinking ran out of tokens and was wrong, which makes every other method look better.
 
     Args:
         copt: What the calibrated options give, if there are any.
@@ -60,4 +61,5 @@ def recommend(
         rivals.append(rival)
     rivals.sort(key=lambda rival: -rival["saving"]["value"])
     best = next((rival for rival in rivals if rival["cheaper"] and rival["standing"] == "as good"), leader)
-    return {"recommended": best, "rivals": rivals, "margin": margin}
+    starved = int(((table.thinking_cut | ~always.completed) & ~always.correct).sum())
+    return {"recommended": best, "rivals": rivals, "margin": margin, "thinking_starved": starved}

@@ -38,6 +38,11 @@ def of_rivals(figures: Figures) -> Iterator[str]:
             yield f"Use {name} here: it is the cheapest method that is as good. It {saved}."
         yield accuracy
         yield _how(budget, figures)
+    if (starved := figures["thinking_starved"]) > figures["margin"] * figures["settings"]["prompts"]:
+        yield (
+            f"Always thinking ran out of tokens on {starved} of the prompts that it got wrong. So all this holds only "
+            "for the same limits: with a larger --max-new-tokens, thinking may do better."
+        )
     if not any(rival["method"] == "never" for rival in figures["rivals"]):
         yield "Thinking off was not measured, and may be as good. `hf-copt eval` measures it by default."
 
@@ -69,10 +74,18 @@ def of_copt(figures: Figures) -> Iterator[str]:
     yield _pays(figures)
     risk, expected = figures["risk"], figures["expected"]
     yield (
-        f"That is with {options_text(figures)}. With {100 * risk['confidence']:g}% confidence, these options lose the "
-        f"answer of always thinking on at most {100 * risk['max_risk']:g}% of prompts, which is the risk."
+        f"That is with {options_text(figures)}, chosen on these same prompts. The risk is the share of prompts on "
+        f"which they lose the answer of always thinking: at most {100 * risk['max_risk']:g}%, with "
+        f"{100 * risk['confidence']:g}% confidence."
     )
     yield _accuracy(figures, expected["accuracy_difference"], "CopT's")
+    if expected["may_hedge"]:
+        tokens = change(1 - expected["hedged"]["tokens"] / expected["always_tokens"], "tokens")
+        steps = change(1 - expected["hedged"]["steps"]["mean"] / expected["always_steps"]["mean"], "steps")
+        yield (
+            "Where the hardware has room to spare, these options also think beside the draft (a hedge). The estimate "
+            f"is then {steps} of waiting than always thinking, for {tokens}."
+        )
     if figures["gates"]:
         yield _gate(figures)
     if figures["random"] and expected["accepted"]:
@@ -91,7 +104,7 @@ def _pays(figures: Figures) -> str:
         joined = "but" if worse == (saved[cost]["value"] > 0) else "and"
         takes += f", {joined} {change(saved[other]['value'], other)}"
     if expected["hedges"] and saved["seconds"]:
-        takes += " (if a hedge's second row takes no time)"
+        takes += " (its hedge spends tokens, and is taken to cost no time)"
     if rival_leads(figures):
         return f"As for CopT, {takes}."
     if saved[cost]["value"] <= 0:

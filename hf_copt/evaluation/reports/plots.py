@@ -139,12 +139,15 @@ def wait_plot(summary: Mapping[str, Any]) -> str:
         for curve in summary["curves"]
         if curve["method"] == "copt"
     ]
-    in_force = summary["random"] and summary["random"]["tau_a"]
-    dots = [
-        Dot({**row, "label": label(row)}, steps(row), True)
-        for row in summary["methods"]
-        if row["method"] not in (*GATES, "agreement") or (row["method"] == "copt" and row["tau_a"] == in_force)
-    ]
+    # Of each sweep, only the row in force gets a dot.
+    in_force = {
+        "copt": ("tau_a", summary["random"] and summary["random"]["tau_a"]),
+        "early_exit": ("early_exit", summary.get("in_force", {}).get("early_exit")),
+    }
+    rows = [row for row in summary["methods"] if row["method"] in ("never", "always", "budget", "calibrated")]
+    for method, (option, value) in in_force.items():
+        rows += [row for row in summary["methods"] if row["method"] == method and row[option] == value]
+    dots = [Dot({**row, "label": label(row)}, steps(row), True) for row in rows]
     lines += _random_line(summary, steps)
     return _accuracy_plot(summary, "Waiting: passes of the model per prompt (further left is quicker)", lines, dots)
 
@@ -178,7 +181,8 @@ def _accuracy_plot(summary: Mapping[str, Any], x_label: str, lines: Sequence[Lin
         left, top = next(places)
         marks += [f'<polyline points="{path}" {style}/>', f'<path d="M{left} {top}h24" {style}/>']
         marks.append(_text(left + 32, top + 4, line.label))
-    # A gate's last dot falls on that of never thinking, which must stay on top.
+    # A gate's last dot falls on that of never thinking, which must stay on top. Others often fall on that of always
+    # thinking, which is therefore larger.
     for dot in sorted(dots, key=lambda dot: dot.named):
         label, accuracy, colour = dot.row["label"], dot.row["accuracy"], COLOURS[dot.row["method"]]
         x, y = axes.x(dot.cost), axes.y(100 * accuracy["value"])
@@ -186,7 +190,8 @@ def _accuracy_plot(summary: Mapping[str, Any], x_label: str, lines: Sequence[Lin
             low, high, (left, top) = axes.y(100 * accuracy["low"]), axes.y(100 * accuracy["high"]), next(places)
             marks.append(f'<path d="M{x} {low}V{high}" stroke="{colour}"/>')
             marks += [_dot(left + 12, top, 6, colour, label), _text(left + 32, top + 4, label)]
-        marks.append(_dot(x, y, 6 if dot.named else 4, colour, f"{label}: {accuracy['value']:.1%} at {dot.cost:.1f}"))
+        radius = 9 if dot.row["method"] == "always" else 6 if dot.named else 4
+        marks.append(_dot(x, y, radius, colour, f"{label}: {accuracy['value']:.1%} at {dot.cost:.1f}"))
     settings = summary["settings"]
     title = f"{printable(short_name(settings['model']))[:40]}, {settings['prompts']} prompts"
     measure = "Accuracy" if settings["standard"] == "answers" else "Agreement with thinking"

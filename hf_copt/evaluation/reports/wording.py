@@ -124,7 +124,7 @@ def options_text(options: Mapping[str, Any]) -> str:
 
 def change(saved: float, measure: str) -> str:
     """A saving, as "12% fewer tokens" or "an estimated 3% more time". Times are put together from separate calls."""
-    less, noun = {"tokens": ("fewer", "tokens"), "seconds": ("less", "time")}[measure]
+    less, noun = {"tokens": ("fewer", "tokens"), "steps": ("fewer", "steps"), "seconds": ("less", "time")}[measure]
     amount = f"{abs(saved):.0%}" if abs(saved) >= 0.01 else f"{abs(saved):.2%}"
     return f"{'an estimated ' * (measure == 'seconds')}{amount} {less if saved > 0 else 'more'} {noun}"
 

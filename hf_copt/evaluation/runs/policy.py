@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from hf_copt.core.presets import AUTO
 from hf_copt.core.validation import stored_threshold
 
 # Strict JSON has no infinities, so they are stored as "inf" and "-inf".
@@ -41,7 +42,7 @@ class Policy:
             gate=options["gate"],
             tau_r=options["tau_r"],
             draft=options.get("draft", True),
-            hedge=None if hedge is False else 0 if hedge is True else hedge,
+            hedge=None if hedge is False else 0 if hedge is True or hedge == AUTO else hedge,
             **limits,
         )
 

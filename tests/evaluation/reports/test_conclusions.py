@@ -108,6 +108,14 @@ def test_a_run_without_thinking_off_says_so(tmp_path):
     assert "Thinking off was not measured" in make_run(tmp_path, MOST)["conclusion"]["findings"][-1]
 
 
+def test_thinking_that_ran_out_of_tokens_limits_the_conclusion(tmp_path):
+    def starve(row):
+        row["attempts"]["always"]["completed"] = row["attempts"]["always"]["correct"]
+
+    findings = make_run(tmp_path, MOST, always=MOST, never=MOST, edit=starve)["conclusion"]["findings"]
+    assert any("ran out of tokens on 75" in text for text in findings)
+
+
 def test_a_coin_is_called_chance(tmp_path):
     summary = make_run(tmp_path, wrong_every(16, 1600), np.random.default_rng(0).random(1600))
     assert "no better than chance" in summary["conclusion"]["headline"]
@@ -137,18 +145,20 @@ def test_no_share_is_given_of_a_gain_that_may_be_nothing(tmp_path):
     assert any("too small or too uncertain" in text for text in summary["conclusion"]["findings"])
 
 
-def test_the_hedge_of_a_preset_is_not_counted_as_time_saved(tmp_path):
+@pytest.mark.parametrize("asked", [{"preset": "fast"}, {"hedge": "auto"}])
+def test_a_hedge_that_depends_on_the_call_is_not_counted_as_time_saved(tmp_path, asked):
     # Half of the drafts are rejected. They are slow, and only a hedge would hide that.
     def slow(row):
         row["attempts"]["draft"]["seconds"] = 1.5
 
-    fast = {"options": {"preset": "fast", "hedge": True}}
-    summary = make_run(tmp_path, HALF, in_force=fast, edit=slow, copt={"preset": "fast"})
+    summary = make_run(tmp_path, HALF, in_force={"options": {"hedge": "auto"}}, edit=slow, copt=asked)
     calibration = calibration_of(summary, tmp_path)
     expected = calibration["expected"]
     assert expected["time_saving"]["value"] == pytest.approx(1 - expected["seconds"] / expected["always_seconds"])
     assert calibration["faster"] is False
     assert f"an estimated {-expected['time_saving']['value']:.0%} more time" in calibration["conclusion"]
+    steps = 1 - expected["hedged"]["steps"]["mean"] / THOUGHT
+    assert any(f"The estimate is then {steps:.0%} fewer steps" in text for text in calibration["findings"])
 
 
 def test_a_hedge_in_the_file_is_paid_for_in_tokens_and_its_time_is_not_claimed(tmp_path):
@@ -158,7 +168,7 @@ def test_a_hedge_in_the_file_is_paid_for_in_tokens_and_its_time_is_not_claimed(t
     assert (calibration["hedge"], calibration["faster"]) == (True, None)
     assert expected["tokens"] == pytest.approx(DRAFT + THOUGHT - expected["accepted"] * (THOUGHT - DRAFT))
     assert f"{expected['token_saving']['value']:.0%} fewer tokens" in calibration["conclusion"]
-    assert "if a hedge's second row takes no time" in calibration["conclusion"]
+    assert "is taken to cost no time" in calibration["conclusion"]
 
 
 @pytest.mark.parametrize("asked", [{}, {"show_draft": "adaptive"}])
