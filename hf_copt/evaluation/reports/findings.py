@@ -22,22 +22,21 @@ def of_rivals(figures: Figures) -> Iterator[str]:
         return rival != figures["recommended"], not (rival["cheaper"] and rival["standing"] == "unsure")
 
     for place, rival in enumerate(sorted(figures["rivals"], key=rank)):
-        budget = rival.get("thinking_budget")
-        name = "thinking off" if budget is None else f"a thinking budget of {budget} tokens"
+        name = _name(rival)
         saved = f"takes {change(rival['saving']['value'], figures['minimised'])} than always thinking"
         accuracy = _accuracy(figures, rival["accuracy_difference"])
         if place or not rival_leads(figures):
             yield f"{name.capitalize()} {saved}. {accuracy}"
             continue
         if rival != figures["recommended"]:
-            yield f"Too few prompts to choose: {name} costs less, and may be as good. It {saved}."
+            yield f"Too few prompts to choose: {name} costs less, and may be as good. It {saved}. Add prompts."
         elif "against_copt" in rival:
             risk = f"{100 * figures['risk']['max_risk']:g}%"
             yield f"If you accept a risk of {risk}, use {name}: it is as good as CopT then, and costs less. It {saved}."
         else:
             yield f"Use {name} here: it is the cheapest method that is as good. It {saved}."
         yield accuracy
-        yield _how(budget, figures)
+        yield _how(rival.get("thinking_budget"), figures)
     if (starved := figures["thinking_starved"]) > figures["margin"] * figures["settings"]["prompts"]:
         yield (
             f"Always thinking ran out of tokens on {starved} of the prompts that it got wrong. So all this holds only "
@@ -45,6 +44,10 @@ def of_rivals(figures: Figures) -> Iterator[str]:
         )
     if not any(rival["method"] == "never" for rival in figures["rivals"]):
         yield "Thinking off was not measured, and may be as good. `hf-copt eval` measures it by default."
+
+
+def _name(rival: Figures) -> str:
+    return "thinking off" if rival["method"] == "never" else f"a thinking budget of {rival['thinking_budget']} tokens"
 
 
 def _how(budget: int | None, figures: Figures) -> str:
@@ -116,8 +119,12 @@ def _pays(figures: Figures) -> str:
         return f"CopT saves {noun} here, but its gate is no better than chance: {takes}."
     if worse:
         return f"CopT saves only {noun} here: {takes}."
-    condition = {"as good": "", "worse": ", if you accept some loss of accuracy"}
-    return f"CopT pays here{condition.get(figures['recommended']['standing'], ', if you accept the risk')}: {takes}."
+    if (own := figures["recommended"]["standing"]) == "as good":
+        return f"CopT pays here: {takes}."
+    safe = (rival for rival in figures["rivals"] if rival["standing"] == "as good" and rival["saving"]["low"] > 0)
+    instead = next((f"use {_name(rival)}" for rival in safe), "think always, or calibrate to a lower --max-risk")
+    price = "some loss of accuracy" if own == "worse" else "the risk"
+    return f"CopT pays here, if you accept {price}: {takes}. If not, {instead}."
 
 
 def _gate(figures: Figures) -> str:

@@ -73,7 +73,7 @@ ALL, MOST, HALF = np.ones(300, bool), wrong_every(4, 300), wrong_every(2, 300)
         ({"drafts": MOST, "never": ALL, "budget": ALL}, "never", "Use thinking off here"),
         ({"drafts": ALL, "never": ALL}, "never", "Use thinking off here"),
         ({"drafts": HALF, "never": HALF, "budget": ALL}, "budget", "Use a thinking budget of 50 tokens"),
-        ({"drafts": wrong_every(8, 300), "never": HALF, "budget": ALL}, "copt", "CopT pays here"),  # It is cheaper.
+        ({"drafts": wrong_every(8, 300), "never": HALF, "budget": ALL}, "copt", "If not, use a thinking budget"),
         ({"drafts": ~ALL, "never": HALF, "budget": HALF}, "always", "CopT does not pay here"),
         # Sampling makes each wrong on other prompts.
         ({"drafts": MOST, "always": wrong_every(20, 300), "never": wrong_every(20, 300, 1)}, "never", "Use thinking"),
