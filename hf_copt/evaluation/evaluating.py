@@ -42,13 +42,13 @@ def evaluate(
             argument of `generate` that JSON can hold. `grader` may be a function of `(reply, answer)`.
     """
     sweep, folder = thresholds("tau_a", tau_a), RunFolder(out)
-    if model is None and data is None:
+    if model is None and data is None and folder.exists():
         refuse_changes(options, "a finished run")
         _check_sweep(sweep, folder.settings().drafts_only)
         with finished(folder):
             write_results(folder, sweep, None, find_groups(group_by, (row.get("columns", {}) for row in folder.rows())))
     elif model is None or data is None:
-        raise ValueError("Give both --model and --data, or neither to summarise the finished run in --out again.")
+        raise ValueError("Give both --model and --data, or only --out with the folder of a finished run.")
     else:
         _check_sweep(sweep, options.get("drafts_only", False))
         plan = prepare(model, data, graded=True, **options)

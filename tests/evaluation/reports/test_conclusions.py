@@ -227,5 +227,6 @@ def test_a_finished_run_takes_no_options_that_would_change_it(tmp_path):
     make_run(tmp_path, MOST)
     with pytest.raises(ValueError, match="--grader cannot change a finished run"):
         hf_copt.evaluate(None, None, tmp_path, grader="math")
-    with pytest.raises(ValueError, match="both --model and --data"):
-        hf_copt.evaluate("model", None, tmp_path)
+    for model, out in (("model", tmp_path), (None, tmp_path / "new")):
+        with pytest.raises(ValueError, match="both --model and --data"):
+            hf_copt.evaluate(model, None, out)
