@@ -37,18 +37,18 @@ def register_saving() -> None:
     @functools.wraps(load)
     def from_dict(cls: Any, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         result = load(cls, config_dict, **kwargs)
-        config = result[0] if isinstance(result, tuple) else result
+        config: GenerationConfig = result[0] if isinstance(result, tuple) else result
         for key in OPTION_GROUPS.keys() & config_dict.keys():
             vars(config).setdefault(key, config_dict[key])
         return result
 
     GenerationConfig.save_pretrained = save_pretrained  # type: ignore[method-assign]
-    GenerationConfig.from_dict = classmethod(from_dict)  # type: ignore[method-assign, assignment]
+    GenerationConfig.from_dict = classmethod(from_dict)  # type: ignore[method-assign, assignment, arg-type]
 
 
 def _storable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The options among `settings`, as JSON types. transformers would fail on others once it had emptied the file."""
-    found = {}
+    found: dict[str, Any] = {}
     for key, (names, resolve) in OPTION_GROUPS.items():
         # Flat ones are not checked, since another library may use the same name.
         found |= {name: _as_json(settings[name]) for name in names if settings.get(name) is not None}

@@ -5,8 +5,6 @@ import json
 
 from hf_copt.cli.flags import add_copt_flags, given
 from hf_copt.common.terminal import printable
-from hf_copt.recipes.folders import attach_recipe, build_recipe
-from hf_copt.recipes.hub import push_recipe
 
 EXAMPLES = """examples:
   hf-copt recipe build copt-recipe
@@ -32,6 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    # These import torch, which `--help` should not wait for.
+    from hf_copt.recipes.folders import attach_recipe, build_recipe
+    from hf_copt.recipes.hub import push_recipe
+
     arguments = given(args, "action")
     if args.action == "attach":
         stored = attach_recipe(**arguments)

@@ -98,7 +98,7 @@ def switch_or(numbers: Values, *words: str) -> Values:
         return value if isinstance(value, bool) or value in words else numbers.check(name, value)
 
     def switch_or_number(text: str) -> bool | float | str:
-        spelt = {"true": True, "false": False, **{word: word for word in words}}
+        spelt: dict[str, bool | str] = {"true": True, "false": False, **{word: word for word in words}}
         return spelt[text.lower()] if text.lower() in spelt else int(text) if text.isdecimal() else float(text)
 
     metavar = "|".join([(numbers.flag or {})["metavar"], *words])
