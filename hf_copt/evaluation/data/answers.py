@@ -19,15 +19,20 @@ _THOUGHT_MARKERS = {family.format.open_marker: family.format.close_marker for fa
 }
 
 
-def logged_reply(value: Any, left_out: list[str]) -> Any:
-    """The messages in an API's response, or in its first choice. `None` if `value` is nothing of the kind."""
+def logged_reply(value: Any, whole: bool = False) -> Any:
+    """The messages in an API's response, or in its first choice. `None` if `value` is nothing of the kind.
+
+    With `whole`, one that was cut short is refused.
+    """
     value = decoded(value)
     first = value[0] if isinstance(value, list) and value else value
     fields = first if isinstance(first, Mapping) else {}
-    inside = (logged_reply(fields[name], left_out) for name in _WRAPPERS if name in fields)
+    inside = (logged_reply(fields[name], whole) for name in _WRAPPERS if name in fields)
     reply = value if is_chat(value) else next(filter(None, inside), None)
-    if reply and any(fields.get(name) == reason for name, reason in _CUT_SHORT.items()):
-        left_out.append("the end of a logged reply, which ran out of tokens")
+    if whole and reply and any(fields.get(name) == reason for name, reason in _CUT_SHORT.items()):
+        raise ValueError(
+            "the logged reply ran out of tokens, so it is no answer. Remove the row, or pass --ignore-answers."
+        )
     return reply
 
 
@@ -38,13 +43,13 @@ def listed_text(value: Any) -> list[str] | None:
     return found[0] if is_list else None
 
 
-def read_answers(value: Any, tools: Collection[str], separator: str | None, left_out: list[str]) -> list[str]:
+def read_answers(value: Any, tools: Collection[str], separator: str | None) -> list[str]:
     """Each accepted answer in a cell. `tools` are the row's tools' names, and `separator` is that of delimited text."""
     data = value if isinstance(value, str) and calls_tool(value) else decoded(value)
     # JSON text is a call only if it has arguments: {"function": "..."} may well be the answer as it stands.
     if names_functions(data) and (data is value or re.search(r'"(arguments|input|args)"', value)):
         return [spelt([as_call(call) for call in as_json(data if isinstance(data, list) else [data])])]
-    if reply := logged_reply(data, left_out):
+    if reply := logged_reply(data, whole=True):
         return list(filter(None, [reply_text(read_messages(reply, [], "assistant")[-1])]))
     if calls := _calls_by_name(data if isinstance(data, list) else [data], tools):
         return [calls]

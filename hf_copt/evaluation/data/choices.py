@@ -109,8 +109,6 @@ def read_choices(row: Mapping[str, Any], named: str | None) -> Choices:
         columns = [lettered[letter] for letter in ascii_lowercase[:count]] or [numbered[at] for at in sorted(numbered)]
         columns = columns[: len(ascii_uppercase)] if len(columns) > 1 else []
         cells = [row[name] for name in columns]
-        while cells and blank(cells[-1]):
-            cells.pop()
     elif blank(value := row[column]):
         columns, cells = [column], []
     else:
@@ -125,6 +123,10 @@ def read_choices(row: Mapping[str, Any], named: str | None) -> Choices:
             raise ValueError(f"column {column!r} must hold a list of 2 to 26 choices.")
         columns, cells = [column], value
     texts = [cell_text(cell, "choice") for cell in cells]
+    while texts and not texts[-1] and not labels:  # Rows with fewer choices are padded.
+        texts.pop()
+    if "" in texts:
+        raise ValueError(f"choice {ascii_uppercase[texts.index('')]} is empty. Fill it in, or remove the row.")
     own = [label for text in texts if (label := _LABEL.match(text))]
     if "".join(label[1].upper() for label in own) == ascii_uppercase[: len(texts)]:
         texts = [label.string[label.end() :] for label in own]

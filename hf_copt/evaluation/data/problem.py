@@ -22,7 +22,7 @@ from hf_copt.evaluation.data.cells import (
     with_fields,
     with_path,
 )
-from hf_copt.evaluation.data.chats import Message, is_chat, names_functions, read_messages, read_tools
+from hf_copt.evaluation.data.chats import ROLES, Message, is_chat, names_functions, read_messages, read_tools
 from hf_copt.evaluation.data.choices import CHOICE_NUMBERS, read_choices, refuse_unsent_choices, shuffled_choices
 from hf_copt.evaluation.data.context import refuse_missing_context, with_context
 from hf_copt.evaluation.data.records import Record
@@ -127,7 +127,7 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
     asked_in, logged = sent[0], _pop_reply(messages)
     opened = {name.rpartition(".")[0] for name in row if name not in given}
     others = {name: value for name, value in row.items() if name not in sent and name not in opened}
-    reply_in = next((name for name in others if field_key(name) in REPLY_KEYS and logged_reply(row[name], [])), None)
+    reply_in = next((name for name in others if field_key(name) in REPLY_KEYS and logged_reply(row[name])), None)
     # A column `function` may as well hold a formula or a job title.
     functions = [n for n in _beside(others, asked_in, "functions", "function") if names_functions(decoded(row[n]))]
     tools_in = [*_beside(others, asked_in, "tools"), *functions]
@@ -138,8 +138,13 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
     if answer_in is not None:
         names = [str(tool["function"].get("name")) for tool in tools if isinstance(tool["function"], dict)]
         cell = _as_list(cell, answer_in, bool(choices.texts), record.separator, options)
-        answers = read_answers(cell, names, record.separator, left_out)
+        answers = read_answers(cell, names, record.separator)
         if logged is not None and logged not in answers:
+            if column_key(answer_in) == "label" and options.answer_column is None:
+                raise ValueError(
+                    f"{answer_in!r} could be the answer, or a rating of the chat's last message. Name it with "
+                    "--answer-column if it is the answer, and otherwise rename it."
+                )
             left_out.append(f"the assistant's last message, since {answer_in!r} gives the answer")
     if choices.texts:
         answers = answers and [choices.letters(answers, options.choice_numbers)]
@@ -153,11 +158,8 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
     columns = {str(name): as_json(value) for name, value in row.items() if name not in used}
     unsent = {name: value for name, value in columns.items() if name not in sent}
     if not options.question_columns:
-        prompt = "\n".join(message["content"] for message in messages)
-        refuse_missing_context(prompt, asked_in, {name: unsent[name] for name in unsent if name != reply_in})
-        if not choices.texts and not tools:
-            lists = {name: value for name, value in unsent.items() if name != reply_in and not _is_answer(name)}
-            refuse_unsent_choices(lists, next(iter(answers), None), prompt)
+        beside = {name: value for name, value in unsent.items() if name != reply_in}
+        _refuse_partial(messages, asked_in, beside, answers, may_choose=not (choices.texts or tools))
     _instruct(messages, options, bool(choices.texts), several="," in "".join(answers))
     return Problem(
         index=index,
@@ -177,6 +179,22 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
     )
 
 
+def _refuse_partial(
+    messages: list[Message], asked_in: str, unsent: Mapping[str, Any], answers: list[str], may_choose: bool
+) -> None:
+    """Refuse a row of which the model may not see a part that it needs."""
+    if odd := next((message["role"] for message in messages if message["role"] not in ROLES), None):
+        raise ValueError(
+            f"a chat template may drop a message whose role is {odd!r}. Use {', '.join(ROLES)} or, if the model "
+            f'knows that role, say so with --question-column "{asked_in}".'
+        )
+    prompt = "\n".join(message["content"] for message in messages)
+    refuse_missing_context(prompt, asked_in, unsent)
+    if may_choose:
+        lists = {name: cell for name, cell in unsent.items() if field_key(name) not in ANSWER_KEYS + SPARE_ANSWER_KEYS}
+        refuse_unsent_choices(lists, next(iter(answers), None), prompt)
+
+
 def _instruct(messages: list[Message], options: DataOptions, has_choices: bool, several: bool) -> None:
     default = (CHOICES_INSTRUCTION if several else CHOICE_INSTRUCTION) if has_choices else None
     if instruction := options.instruction or default:
@@ -185,10 +203,6 @@ def _instruct(messages: list[Message], options: DataOptions, has_choices: bool, 
         if messages[0]["role"] == "system":
             raise ValueError("the chat has a system message already. Leave out --system.")
         messages.insert(0, {"role": "system", "content": options.system})
-
-
-def _is_answer(name: str) -> bool:
-    return field_key(name) in (*ANSWER_KEYS, *SPARE_ANSWER_KEYS)
 
 
 def _find_answer(
@@ -245,7 +259,7 @@ def _read_chat(
         taken = {column_key(name) for name in (asked_in, *options.other_columns)}
         beside = {name: cell for name, cell in row.items() if column_key(name) not in taken}
         beside = {name: cell for name, cell in beside.items() if not asked_in.startswith(f"{name}.")}
-        beside = {name: cell for name, cell in beside.items() if not logged_reply(cell, [])}
+        beside = {name: cell for name, cell in beside.items() if not logged_reply(cell)}
         if not isinstance(chat, list):
             chat, joined = with_context(cell_text(chat, "question"), asked_in, beside)
     messages = read_messages(chat, left_out)

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 
 from hf_copt.evaluation.data.cells import blank, field_key
-from hf_copt.evaluation.data.chats import ROLES
 from hf_copt.evaluation.data.context import CONTEXT_KEYS, UNSENDABLE_KEYS
 from hf_copt.evaluation.data.problem import ANSWER_KEYS, SPARE_ANSWER_KEYS, SYSTEM_KEYS, DataOptions, Problem
 from hf_copt.evaluation.graders.text import ANSWER_CUE, is_sentence
@@ -32,12 +31,9 @@ class Survey:
         self._unsent: Counter[str] = Counter()
         self._settings: Counter[str] = Counter()
         self._left_out: dict[str, str] = {}  # with the first place of each
-        self._odd_role: tuple[str, str] | None = None
 
     def add(self, problem: Problem) -> None:
         self._rows, self._asked_in = self._rows + 1, problem.asked_in
-        odd = ((message["role"], problem.place) for message in problem.messages if message["role"] not in ROLES)
-        self._odd_role = self._odd_role or next(odd, None)
         if not calls_tool(problem.answer or ""):
             self._kinds[_kind(problem)] += 1
         for name in problem.unsent:
@@ -72,9 +68,6 @@ class Survey:
             )
         if parts := "; ".join(f"{part} ({place})" for part, place in self._left_out.items()):
             found.append(f"The run leaves out {parts}.")
-        if self._odd_role:
-            role, place = self._odd_role
-            found.append(f"{place}: a chat template may drop a message whose role is {role!r}. Use {', '.join(ROLES)}.")
         return found
 
 

@@ -10,12 +10,15 @@ from string import ascii_uppercase
 
 from hf_copt.evaluation.graders.text import asserted, boxes, folded, plain, sentences, stated, statements
 
+NEAR = 300  # the characters around a letter that can bear on it
+
 # Scripts without spaces set a letter right beside their own characters, so only alphabets continue a word.
 _IN_WORD = "0-9A-Za-z\u00c0-\u052f"
 _LETTER = rf"(?<![{_IN_WORD}\\])(?<![{_IN_WORD}]['\u2019.-])[A-Z](?![{_IN_WORD}]|['\u2019.-][A-Za-z]| ?[=^+])"
 _AS_WORD = re.compile(r"[AI] (?!is |or |and )[a-z]")
 _LEAD = r"(?i:both |options? |choices? |letter )?[(\[]?"
 _LETTERS = rf"{_LEAD}{_LETTER}[)\]]?(?:(?:,? and |[,;、] ?| & | ){_LEAD}{_LETTER}(?! (?!and |are )[a-z])[)\]]?)*"
+_LINE_LABEL = re.compile(rf"{_LEAD}([A-Za-z])(?:[)\].:]| [-\u2013\u2014] |$)")
 _OPENING = re.compile(rf"{_LETTERS}|[A-Z]{{2,}}(?=\.?$)|[(\[]?[a-z](?=[)\].]|$)", re.MULTILINE)
 # What may follow a picked letter: the clause's end, or a reason.
 _ENDS = re.compile(
@@ -35,8 +38,8 @@ _PICKS = re.compile(
 # In any language, a reply concludes with a letter that ends its last line, after a colon or alone.
 _CONCLUSION = re.compile(rf"(?:^|: ?)({_LETTERS})[.。}}]*\Z", re.MULTILINE)
 _DENIAL = re.compile(
-    r"(?i)\b(?:not|cannot|never|neither|nor|wrong|incorrect|false|unlikely|ruled? out|eliminat\w+|exclud\w+|tempting"
-    r"|might|may|maybe|perhaps|could|if|whether|pas|nicht|no es|não)\b|n't|\?|不|错"
+    r"(?i)\b(?:not|cannot|never|neither|nor|wrong|incorrect|false|unlikely|ruled? out|eliminat\w+|exclud\w+"
+    r"|tempting|however|might|may|maybe|perhaps|could|if|whether|pas|nicht|no es|não)\b|n't|\?|不|错"
 )
 _CLAUSE_END = re.compile(r"[,;\uff0c] ?| (?:because|since|as|but|which) ")
 
@@ -64,20 +67,19 @@ def _picks(text: str, texts: Sequence[str]) -> Iterator[set[str | None]]:
     joined = re.fullmatch(r"(?:,| |and|or)*", text[boxed[-2][1] : boxed[-1][0]]) if len(boxed) > 1 else None
     last = (joined[0] or " ").join(box[2] for box in boxed[-2:]) if joined else boxed[-1][2] if boxed else ""
     yield {_opening(last, texts)}
-    yield {_opening(said, texts) for said in statements(text)}
-    found: set[str | None] = set()
-    for sentence in sentences(text):
-        found |= {_letters(each[1]) for each in _AFFIRMED.finditer(sentence.strip()) if _affirms(sentence, each.end())}
-        for cue in _PICKS.finditer(sentence):
-            if _affirms(sentence, cue.end()) and re.match(_LETTERS, sentence[cue.end() : cue.end() + 200]):
-                found.add(_opening(sentence[cue.end() :], texts))
-    labelled = [
-        line for line in text.splitlines() if re.match(rf"{_LEAD}[A-Za-z](?:[)\].:]| [-\u2013\u2014] |$)", line)
-    ]
-    if len(labelled) < 2:
+    said = statements(text)
+    if marked := {_opening(each, texts) for each in said} - {""}:
+        yield marked | _affirmed(said[-1], texts) - {None}
+    found, lines = _affirmed(text, texts), text.splitlines()
+    labels = [label[1] for line in lines if (label := _LINE_LABEL.match(line))]
+    if len(labels) < 2:
         if (end := _CONCLUSION.search(text)) and not _DENIAL.search(sentences(text)[-1]):
             found.add(_letters(end[1]))
-        found.add(_opening(text, texts) if labelled or _OPENING.fullmatch(text.rstrip(".")) else "")
+        found.add(_opening(text, texts) if labels or _OPENING.fullmatch(text.rstrip(".")) else "")
+    # A last line that is one choice, whole, is a pick, unless it only ends a list of them.
+    label = _LINE_LABEL.match(lines[-1]) if lines else None
+    if label and (len(labels) == 1 or labels.count(label[1]) > 1) and folded(lines[-1][label.end() :]) in ("", *texts):
+        found.add(_opening(lines[-1], texts))
     yield found
     named = [each for each in re.finditer(_LETTER, text) if not _AS_WORD.match(text, each.start())]
     if len(named) == 1 and text.endswith((" is ", " is ("), 0, at := named[0].start()):
@@ -85,9 +87,21 @@ def _picks(text: str, texts: Sequence[str]) -> Iterator[set[str | None]]:
     yield {_by_text(text, texts)}
 
 
+def _affirmed(text: str, texts: Sequence[str]) -> set[str | None]:
+    """The picks in sentences such as "I choose B" and "B is correct"."""
+    found: set[str | None] = set()
+    for sentence in map(str.strip, sentences(text)):
+        found |= {_letters(each[1]) for each in _AFFIRMED.finditer(sentence) if _affirms(sentence, each.end())}
+        for cue in _PICKS.finditer(sentence):
+            said = sentence[cue.end() : cue.end() + NEAR]
+            if _affirms(sentence, cue.end()) and re.match(_LETTERS, said):
+                found.add(_opening(said, texts))
+    return found
+
+
 def _affirms(sentence: str, end: int) -> bool:
     """Whether the clause that runs up to `end` is free of denial and doubt."""
-    clause = _CLAUSE_END.split(sentence[max(0, end - 200) : end].rstrip(", "))[-1]
+    clause = _CLAUSE_END.split(sentence[max(0, end - NEAR) : end].rstrip(", "))[-1]
     return not (_DENIAL.search(clause) or sentence.rstrip().endswith("?"))
 
 
@@ -95,22 +109,23 @@ def _opening(said: str, texts: Sequence[str]) -> str | None:
     """The letters that `said` opens with, if the rest of its sentence leaves them standing."""
     if not (found := _OPENING.match(said)):
         return ""
-    picked, rest = _letters(found[0]), said[found.end() : found.end() + 1000].partition("\n")[0]
+    picked, rest = _letters(found[0]), said[found.end() : found.end() + NEAR].partition("\n")[0]
     own = [text for letter, text in zip(ascii_uppercase, texts, strict=False) if letter in picked]
     bare = folded(rest.lstrip(" .:)]-\u2013\u2014(")).removesuffix(")")
-    if any(text and bare.startswith(text) for text in own):
+    if any(text and re.match(rf"{re.escape(text)}(?!\w)", bare) for text in own):
         rest = re.sub(re.escape(own[0]), "", rest, count=1, flags=re.IGNORECASE)
     elif bare in texts:  # The letter is that of one choice, and the text that of another.
         return None
     elif not (_ENDS.match(said, found.end()) or rest[:1] > "\u3000"):
         return "" if _AS_WORD.match(said) else None
-    sentence = sentences(rest.lstrip(". "))[0] if not rest.startswith(".") or len(rest.split()) < 6 else ""
-    sentence = "" if rest.startswith(".") and re.search(_LETTER, sentence) else sentence  # It is about another.
+    sentence = sentences(rest.lstrip(". "))[0]
+    if rest.startswith(".") and not re.match(r"(?i)(?:no|not|wrong|incorrect|is|that is|this is)\b", sentence):
+        sentence = ""  # The next sentence is about something else.
     first = next(filter(str.strip, _CLAUSE_END.split(sentence)), "")
     reason = re.match(r"[ ,]*(?:because|since|as|which)\b", sentence)
     denied = not reason and _DENIAL.search(first) and not re.match(rf"\W*not {_LETTERS}", first)
     turns = re.search(
-        rf"(?:\b(?:or|so|but|maybe|perhaps|rather|instead|actually|it is|it's),?|/) ?{_LEAD}({_LETTER})", rest
+        rf"(?:\b(?:or|so|but|maybe|perhaps|rather|instead|actually|wait|it is|it's),?|/) ?{_LEAD}({_LETTER})", rest
     )
     return None if denied or (turns and turns[1] not in (*picked, "I")) else picked
 
@@ -121,7 +136,7 @@ def _letters(listed: str) -> str:
 
 def _by_text(text: str, texts: Sequence[str]) -> str | None:
     """The one choice whose words end an assertion, as in "It must be Paris", if the reply has those of no other."""
-    edge, said = f"[{_IN_WORD}]", folded(stated(text))
+    edge, said = f"[{_IN_WORD}]", re.sub(", not [^,.]*$", "", folded(stated(text)))
     spots = {
         choice: spot
         for choice in filter(None, texts)

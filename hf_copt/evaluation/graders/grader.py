@@ -12,6 +12,7 @@ from hf_copt.common.extras import require
 from hf_copt.common.functions import load_function
 from hf_copt.core.validation import suggestion
 from hf_copt.evaluation.graders.choice import chosen_letters
+from hf_copt.evaluation.graders.dates import same_date
 from hf_copt.evaluation.graders.mathematics import same_result
 from hf_copt.evaluation.graders.results import final_result, has_words
 from hf_copt.evaluation.graders.text import (
@@ -28,6 +29,7 @@ from hf_copt.evaluation.graders.tool_calls import calls_tool, same_calls
 GRADERS = ("auto", "math", "choice", "exact", "judge")
 # Raise it when a built-in grader's verdicts change, so that stored runs are graded again.
 GRADING_REVISION = 4
+MAX_JUDGED_CHARACTERS = 20_000
 
 GradingFunction = Callable[..., Any]
 
@@ -102,10 +104,12 @@ class Grader:
             return None
         pair = replace(pair, reply=reply, expected=expected)
         if self.name == "judge":
-            return reply == expected or pair
+            return reply == expected or _for_judge(pair)
         if self.name == "choice" and (wanted := chosen_letters(expected, pair.choices)) is not None:
             return None if (given := chosen_letters(reply, pair.choices)) is None else given == wanted
         if (verdict := same_literal(reply, expected if bare else literal_text(expected))) is not None:
+            return verdict
+        if (verdict := same_date(reply, expected)) is not None:
             return verdict
         if self.name == "math" and not (self.guessed and _is_free_text(pair)):
             return same_result(reply, expected, bare, pair.question)
@@ -113,7 +117,8 @@ class Grader:
             return None
         verdict = same_text(reply, expected, bare) or same_text(reply, expected, bare=False)
         # Two wordings of a model's own may say the same, however short they are.
-        return pair if self.guessed and not verdict and (verdict is None or not _is_fixed(pair)) else verdict
+        in_doubt = verdict is None or not (verdict or _is_fixed(pair))
+        return _for_judge(pair) if self.guessed and in_doubt else verdict
 
     def _call(self, function: GradingFunction, pair: Pair) -> bool | None:
         reply, expected = self._extract(pair.reply), pair.expected if pair.is_answer else self._extract(pair.expected)
@@ -130,6 +135,12 @@ class Grader:
         for match in self._regex.finditer(reply) if self._regex else ():
             found = next((group for group in match.groups() if group is not None), match[0])
         return found.rstrip() if self._regex is None or "\n" in found.strip() else found.strip()
+
+
+def _for_judge(pair: Pair) -> Pair | None:
+    """A judge must see all of a text that does not mark its answer, since any part could be the one that differs."""
+    too_long = any(len(stated(text)) > MAX_JUDGED_CHARACTERS for text in (pair.reply, pair.expected))
+    return None if too_long else pair
 
 
 def _is_free_text(pair: Pair) -> bool:

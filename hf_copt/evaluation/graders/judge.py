@@ -8,6 +8,7 @@ from hf_copt.backends.protocol import Backend
 from hf_copt.core.formats.families import PLAIN
 from hf_copt.core.formats.turns import encode_self_check
 from hf_copt.evaluation.graders.grader import Pair
+from hf_copt.evaluation.graders.text import stated
 
 # A small model compares reliably only if the expected answer comes last, under a name of its own.
 PROMPT = """Question: {question}
@@ -33,13 +34,16 @@ _ONE_TOKEN = {
 }
 
 
-def _clipped(text: str) -> str:
+def _clipped(text: str, end: int = 0) -> str:
+    """The start of a long text, and as much again of its end, or the last `end` characters if those are more."""
     half = MAX_TEXT_CHARACTERS // 2
-    return text if len(text) <= MAX_TEXT_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    return text if len(text) <= half + max(half, end) else f"{text[:half]} [...] {text[-max(half, end) :]}"
 
 
 def judge_prompt(question: str, pair: Pair) -> str:
-    return PROMPT.format(question=_clipped(question), expected=_clipped(pair.expected), reply=_clipped(pair.reply))
+    """Of a long reply, only the working before a marked answer is left out."""
+    reply, expected = (_clipped(text, 2 * len(stated(text))) for text in (pair.reply, pair.expected))
+    return PROMPT.format(question=_clipped(question), expected=expected, reply=reply)
 
 
 # A judge that gets these wrong cannot be trusted with any.

@@ -14,6 +14,7 @@ from hf_copt.evaluation.graders.text import ANSWER_CUE, folded, is_sentence, sam
 from hf_copt.evaluation.graders.units import same_label
 
 MATH_SECONDS = 5
+MAX_DIGITS = 10_000
 DECIMALS, PRECISION = 6, 15  # math-verify's defaults, which suit numbers near 1
 
 # Dates, times and ranges are no sums. Towers and huge powers would take for ever to work out.
@@ -56,6 +57,9 @@ def _same_value(given: str, gold: str) -> bool | None:
         return folded(given) == folded(gold)
     if _LITERAL.fullmatch(given) or _LITERAL.fullmatch(gold):
         return False
+    bases = [re.findall(r"(?<=\d)_\{?(\d+)", value) for value in (given, gold)]
+    if all(bases) and bases[0] != bases[1]:  # math-verify drops the base of 101_2.
+        return None
     if not (_parsed(given) and _parsed(gold)):
         return None
     return _verified(gold, given)
@@ -73,6 +77,8 @@ def _verified(gold: str, given: str) -> bool | None:
         # It rounds decimals, and takes a small difference for none, so it is given as many digits as these need.
         sizes = [size for (expression, *_) in parsed for size in _magnitudes(expression)]
         zeros, span = max([0, *(-size for size, whole in sizes if whole)]), max([0, *(abs(size) for size, _ in sizes)])
+        if span > MAX_DIGITS:
+            return None
         written = min(map(len, re.findall(r"(?<=\.)\d+", f"{gold} {given}")), default=0)
         precision = {
             "float_rounding": max(DECIMALS + zeros, min(written, 2 * DECIMALS + zeros)),
@@ -87,7 +93,7 @@ def _magnitudes(expression: Any, whole: bool = True) -> Iterator[tuple[int, bool
     """The power of ten of each constant in a SymPy expression, and whether it is no part of a larger constant."""
     sympy = require("sympy", "Grading")
     constant = getattr(expression, "is_number", False) and not expression.has(sympy.Integral, sympy.Sum, sympy.Product)
-    if constant and (size := abs(expression.doit().evalf())).is_Float and size:
+    if constant and (size := abs(expression.evalf())).is_Float and size:
         yield int(sympy.log(size, 10).evalf()), whole
     for part in expression.flat() if isinstance(expression, sympy.MatrixBase) else getattr(expression, "args", ()):
         yield from _magnitudes(part, whole and not constant)

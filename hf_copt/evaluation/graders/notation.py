@@ -15,6 +15,7 @@ _SIGNS = str.maketrans(
 )
 DOLLAR = "\u00a4"  # It stands for a dollar sign that is money, and no delimiter.
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
+_SCALES |= {"tenth": -1, "hundredth": -2, "thousandth": -3}
 _NUMBER = r"(?<![\d.^_])(\d{1,40}(?:\.\d{1,40})?)"
 _SCALED = re.compile(rf"{_NUMBER}((?:\\[ ,;)]|[ $*}}]|\\text\{{){{0,6}})({'|'.join(_SCALES)})s?(?![a-z])", re.I)
 _SCIENTIFIC = re.compile(

@@ -36,10 +36,14 @@ _REMARK = re.compile(r" \([^()]{0,200}\)")
 _BETWEEN_BOXES = re.compile(r"(?:[ $,{}]|\\[(),;]|\\q?quad|\\text|and|or|[a-z](?:_\d)? ?=){0,20}")
 # What stands before a number, or after it, to say that it is not the result.
 _DENIED = re.compile(r"(?:\b(?:not|cannot|never)|n't)(?: be| equal)?(?: to)? \Z", re.IGNORECASE)
-_BOUNDED = re.compile(r"(?:\b(?:than|over|under|above|below|between|or)|[<>]|\\[lgn]eq?) ?\Z", re.IGNORECASE)
+_LARGER_UNIT = " ?(?:years?|days?|hours?|h|minutes?|feet|foot|ft|dollars?) (?:and )?"  # as in 2 hours 30 minutes
+_BOUNDED = re.compile(
+    rf"(?:\b(?:than|over|under|above|below|between|or)|[<>]|\\[lgn]eq?) ?\Z|\d{_LARGER_UNIT}\Z", re.IGNORECASE
+)
 _DOUBTED = re.compile(
     r"[^,;\d]{0,20}?,? (?:or|to) (?:maybe |perhaps |possibly )?\W?\d| (?:is|would be) (?:not|wrong|incorrect)| isn't"
     r"| or (?:more|less|fewer)|[^\d]{0,20} (?:below|squared|cubed|factorial)\b|[^.\d]{0,20}\?"
+    rf"|{_LARGER_UNIT}\d"
 )
 _SETTING = re.compile(r"\b(?:the|these|those|all|after|for|per|every|each|than|step) \Z", re.IGNORECASE)
 _ROUGHLY = re.compile(r"(?:[ :=~]|about|approximately|roughly|around|exactly|just|only|equal to)*", re.IGNORECASE)
@@ -107,7 +111,7 @@ def _boxed(text: str) -> Result | None:
 
 def _result(formula: str, after: str = "") -> Result:
     """A formula apart from its label, which may be at its end or start the text `after` it."""
-    money, own, letter = tuple(re.findall(_MONEY, formula)[-1:]), "", ""
+    signs, own, letter = tuple(re.findall(_MONEY, formula)[-1:]), "", ""
     formula = re.sub(rf"{_MONEY} ?", "", formula).strip()
     formula = re.sub(r"\A\\text\w*\{ ?(-?\d[^{}]*)\}\Z", r"\1", formula)
     if len(formula) <= MAX_RESULT_CHARACTERS and (parts := _LABELLED.fullmatch(formula)):
@@ -117,12 +121,15 @@ def _result(formula: str, after: str = "") -> Result:
         is_label = not word.isalpha() or (plain_number and ((gap and len(word) > 1) or is_unit(word)))
         if is_label and value.count("{") == value.count("}") and read_label(words):
             formula, own, letter = value, words, words * (len(word) == 1 and word.isalpha() and not gap)
-    return Result(formula.replace("°", ""), money + read_label(own + after[:200]), letter=letter)
+    signs += ("%",) * formula.endswith("%")
+    return Result(formula.replace("°", ""), signs + read_label(own + after[:200]), letter=letter)
 
 
 def _unboxed(text: str, question: str) -> Result | None:
     bold = {each.result.value for part in text.split("**")[1::2] for each in _mentions(part)}
     text = text.replace("**", "").replace("`", "").replace('"', "")
+    if re.search(r"(?m)^1[.)] ", text):  # The numbers of a list's items are no results.
+        text = re.sub(r"(?m)^\d\d?[.)] ", "", text)
     text = _REMARK.sub(lambda remark: "" if has_words(remark[0]) and " or " not in remark[0] else remark[0], text)
     said = [each.removesuffix("}" * text.startswith("{")) for each in statements(text)]
     firsts = [each if each.startswith(("$$", r"\[")) else sentences(each)[0] for each in said]

@@ -20,14 +20,16 @@ _DECORATION = re.compile(r"[`\"“”„«»「」$]|\\[()\[\]]|\*\*+|(?<![^\W_]
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _HASHED_RESULT = re.compile(r"^#### *(\S[^\n]*)\Z", re.MULTILINE)
 _SENTENCE_END = re.compile(r"(?<=[.!?。] )(?<!\b[DM]r\. )(?<!\bMs\. )(?<!\bMrs\. )|(?<=\n)")
+_OTHERS_ANSWER = r"\b(?:wrong|incorrect|common|tempting|naive) answer (?:is|would be)\b"
 _SUPPOSING = re.compile(
     r"\W*(?:(?:but|note|and)\W+(?:that )?)?(?:if|had|were|otherwise|unless|suppose)\b"
-    r"|(?=.*\bwould\b).*\b(?:if|had|were|otherwise)\b",
+    rf"|(?=.*\bwould\b).*\b(?:if|had|were|otherwise)\b|.*{_OTHERS_ANSWER}",
     re.IGNORECASE,
 )
 _DOUBTING = re.compile(
     r"(?:(?:n't|\bnot) (?:think|believe|sure|certain|clear|know|say|tell)|\bI doubt|\bunsure|\bunclear|\bunlikely)\b"
     r"[^,;]{0,40}\b(?:answer is|is correct|it is \W?\d|it's \W?\d)"
+    f"|{_OTHERS_ANSWER}"
 )
 _CONCLUDING = re.compile(r"\b(?:final|so|therefore|thus|hence|wait|actually|correction|mistake)\b", re.IGNORECASE)
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}

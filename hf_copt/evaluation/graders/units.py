@@ -21,15 +21,16 @@ _MEASURES = (
     "oz ounce, ton tonne, L l liter litre, mL ml milliliter millilitre, gal gallon, s sec second, ms millisecond, "
     "min minute, h hr hour, day, wk week, month, yr year, ° degree deg, rad radian, C celsius, F fahrenheit, K kelvin, "
     "N newton, J joule, W watt, V volt, Hz hertz, kJ kilojoule, kW kilowatt, Pa pascal, mol mole, am AM, pm PM, "
-    "BC BCE, AD CE, sq square squared ^2, cu cubic cubed ^3, per /"
+    "BC BCE, AD CE, sq square squared ^2, cu cubic cubed ^3, per /, % percent percentage pct"
 )
 _NAMES = {name: names.split()[0] for names in f"{_MONEY}, {_MEASURES}".split(", ") for name in names.split()}
 _NAMES |= {name: month for month in MONTHS.split("|") for name in (month, month[:3], month[:3].title())}
 _COMPOUNDS = {"mph": "mi / h", "kph": "km / h", "kmph": "km / h"}
+_PHRASES = {"in the morning": "am", "in the (?:afternoon|evening)": "pm", "an?(?= (?:hour|minute|second))": "per"}
 # A label ends where the sentence goes on.
 _GOES_ON = re.compile(
     "a|an|the|and|or|but|so|as|if|is|are|was|were|be|has|have|had|will|would|can|do|does|of|in|on|at|to|for|from|by|with"
-    "|after|before|than|that|which|when|because|since|each|every|it|he|she|they|we|you|i|there|this|then|now|today|left"
+    "|after|before|than|that|which|when|because|since|each|every|it|he|she|they|we|you|i|there|this|then|now|today"
     "|remain|remains|remaining|total|altogether|overall|long|old|away|exactly|only"
 )
 _TOKEN = re.compile(rf" ?([^\W\d_]+|\^[23]\b|[/°{CURRENCY_SIGNS}])")
@@ -44,6 +45,8 @@ def read_label(text: str) -> Label:
     """The label that `text` starts with, with one spelling for each word."""
     text = re.sub(r"\\(?:text|math)[a-z]*|\\mbox|\\[ ,;:!()]|[{}$*~]", " ", text[:200])
     text = re.sub(" +", " ", text).replace("^ ", "^")
+    for phrase, word in _PHRASES.items():
+        text = re.sub(rf" {phrase}\b", f" {word}", text)
     words, position = [], 0
     while (token := _TOKEN.match(text, position)) and len(words) < MAX_WORDS:
         position = token.end()

@@ -77,6 +77,7 @@ BAD = [
     ("a.jsonl", '{"messages": [{"from": "human"}]}\n', "line 1: each message must be"),
     ("a.jsonl", '{"question": "q", "choices": [3, 1], "answer": 1}\n', "line 1: .* --choice-numbers"),
     ("a.jsonl", '{"question": "q", "choices": ["x", "y"], "answer": "C"}\n', "line 1: .* not one of the 2 choices"),
+    ("a.jsonl", '{"question": "q", "choices": ["x", null, "z"]}\n', "line 1: choice B is empty"),
     ("a.jsonl", json.dumps(OBJECTS, indent=1), "line 1: this is a list of rows"),
     ("a.jsonl", "[" * 100_000, "line 1: the JSON is nested too deeply"),
     ("a.jsonl", "x" * (records.MAX_ROW_CHARACTERS + 1), "line 1: over 4,000,000 characters"),
@@ -192,12 +193,11 @@ def test_a_chat_with_tools_keeps_its_numbers_and_answers_with_a_call(tmp_path):
     assert problem.answer == '<tool_call>{"name": "find", "arguments": {"id": 2}}</tool_call>'
 
 
-def test_a_role_that_a_template_may_drop_is_pointed_out():
+def test_a_role_that_a_template_may_drop_is_refused_until_the_user_vouches_for_it():
     rows = [{"messages": [{"role": role, "content": "q"}]} for role in ("User", "critic")]
-    assert (
-        "row 2: a chat template may drop a message whose role is 'critic'"
-        in Problems(rows, DataOptions()).reading_cautions[0]
-    )
+    with pytest.raises(ValueError, match="row 2: a chat template may drop a message whose role is 'critic'"):
+        Problems(rows, DataOptions())
+    assert Problems(rows, DataOptions(question_column="messages")).count == 2
 
 
 def test_parquet_and_a_data_set_folder(tmp_path, monkeypatch):

@@ -177,9 +177,7 @@ def test_text_that_only_resembles_a_log_stays_as_it_is(row):
         ({"messages": CHAT, "system": "Be kind."}, "does not see 'system'"),
         ({"messages": [ASKED | {"name": "Ann"}]}, "leaves out a message's 'name' (row 1)"),
         ({"input": [ASKED, {"type": "reasoning", "encrypted_content": "x"}, ITEM, RESULT]}, "encrypted reasoning"),
-        ({"input": json.dumps([ASKED | {"role": "customer"}])}, "whose role is 'customer'"),
-        ({"input": "When?", "response": MESSAGE | {"stop_reason": "max_tokens"}}, "ran out of tokens"),
-        ({"messages": [ASKED, REPLY], "label": "good"}, "last message, since 'label' gives the answer"),
+        ({"messages": [ASKED, REPLY], "answer": "7"}, "last message, since 'answer' gives the answer"),
     ],
 )
 def test_what_is_not_used_is_named(row, said):
@@ -197,6 +195,9 @@ def test_what_is_not_used_is_named(row, said):
         ({"input": "When?", "output": repr([CALL])}, "holds messages or calls, but is not JSON"),
         ({"input": [{"type": "tool_result", "tool_use_id": "c1", "content": [{"type": "document"}]}]}, "'document'"),
         ({"model": "m", "input": "When?", "previous_response_id": "r0"}, "not see 'previous_response_id'"),
+        ({"input": json.dumps([ASKED | {"role": "customer"}])}, "whose role is 'customer'"),
+        ({"input": "When?", "response": MESSAGE | {"stop_reason": "max_tokens"}}, "ran out of tokens"),
+        ({"messages": [ASKED, REPLY], "label": "good"}, "'label' could be the answer, or a rating"),
         ({"question": [[ASKED], [ASKED]]}, "2 lists of turns"),
         ({"messages": [ASKED, {"role": "assistant", "content": "", "reasoning": "So."}]}, "logged reply is empty"),
         ({"custom_id": "1", "response": {"body": COMPLETION}}, "no column holds the question"),

@@ -3,7 +3,8 @@
 import pytest
 
 from hf_copt.evaluation.graders.choice import chosen_letters
-from hf_copt.evaluation.graders.grader import Grader, Pair
+from hf_copt.evaluation.graders.grader import MAX_JUDGED_CHARACTERS, Grader, Pair
+from hf_copt.evaluation.graders.judge import judge_prompt
 
 # A reply, the answers for which it is right, and those for which it must not be.
 MATH = [
@@ -81,6 +82,18 @@ MATH = [
     ("1.0000001", [], ["1", "1.0000002"]),
     ("33.333333", ["100/3"], []),
     (r"\boxed{-2} \quad \text{and} \quad \boxed{1}", ["1, -2"], ["1"]),
+    ("The answer is March 5, 2024.", ["2024-03-05", "5 Mar 2024", "2024/3/5"], ["2024-05-03", "3/5/2024"]),
+    ("2024-01-31", ["31.01.2024", "1/31/2024"], ["30.01.2024"]),
+    (r"\boxed{2^{99999 \cdot 99999}}", [], ["2"]),
+    ("The answer is 50%.", ["50", "50 percent"], ["50 m"]),
+    ("The answer is 101_2.", ["101_2"], ["101_3"]),
+    ("The answer is 2 hours 30 minutes.", ["2 hours 30 minutes"], ["2 hours", "2", "30"]),
+    ("The answer is 5 miles an hour.", ["5 mph"], ["5 miles"]),
+    ("The answer is 5 in the morning.", ["5 AM"], ["5 PM"]),
+    ("The answer is 5 thousandths.", ["0.005"], ["5"]),
+    ("1. Add them.\n2. I cannot finish.", [], ["2"]),
+    ("The answer is 4. A common wrong answer is 5.", ["4"], ["5"]),
+    ("I don't think the answer is 5.", [], ["5"]),
     ("Answer: [1, 2]", ["[1,2]"], ["[2, 1]", "(1, 2)"]),
 ]
 EXACT = [
@@ -109,6 +122,10 @@ PICKS = {
     "D": [
         "D. Whale",
         "Whale",
+        "Answer: D. Whales are not fish.",
+        "### Final Answer\n\n**D. Whale**",
+        "A. Trout - no\nB. Shark - no\nD. Whale - yes\n\n**D. Whale**",
+        "The answer is the whale, not the shark.",
         "**D) Whale**\n\nA trout is a fish. B and C have gills.",
         "The answer is D, not B.",
         "The answer is D because it does not have gills.",
@@ -145,6 +162,10 @@ PICKS = {
         "I would never choose B.",
         "I doubt that B is correct.",
         "Is it B?",
+        "Answer: B. No, wait, D.",
+        "Answer: B, however, has gills. D is right.",
+        "A common answer is B, but that is a mistake.",
+        "A. Trout\nB. Shark",
         "Anything but B.",
         "A shark has gills.",
         "It is not the shark.",
@@ -187,3 +208,10 @@ def test_marked_results_need_no_judge():
     grader = Grader("math", guessed=True)
     assert grader.verdict(Pair("So the answer is 12 eggs.", r"3 * 4 gives $\boxed{12}$", False)) is True
     assert grader.verdict(Pair("She has 12 eggs.", "13", True)) is False
+
+
+def test_the_judge_sees_all_of_a_text_that_marks_no_answer():
+    filler = "And so on. " * 500
+    assert "Never do it." in judge_prompt("?", Pair(f"{filler}Never do it. {filler}", "Do it.", False))
+    assert len(judge_prompt("?", Pair(f"{filler * 9}Answer: 7", "7", True))) < len(filler)
+    assert Grader("judge").verdict(Pair("x" * (MAX_JUDGED_CHARACTERS + 1), "Do it.", False)) is None
