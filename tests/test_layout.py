@@ -11,7 +11,7 @@ MODULES = sorted((ROOT / "hf_copt").rglob("*.py"))
 ORDER = (
     *("core.validation", "core.trace", "core.events", "core.gates", "core.share", "core.formats", "core"),
     *("core.rows", "engine.compat", "engine.cache", "engine.model", "engine.steps", "engine.decoding"),
-    *("engine.call", "engine.prefill", "engine.running", "engine.strategies", "engine.replies"),
+    *("engine.call", "engine.prefill", "engine.running", "engine.strategies", "engine.replies", "engine.continuous"),
 )
 LIBRARIES = {"core": set(), "engine": {"torch", "transformers", "huggingface_hub"}}
 

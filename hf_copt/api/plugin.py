@@ -1,11 +1,13 @@
-"""Make the strategies' names work as `custom_generate=`, with no network and no `trust_remote_code`."""
+"""What importing the package adds to transformers. None of it needs the network or `trust_remote_code`."""
 
 import functools
 from typing import Any
 
 from transformers import GenerationMixin
 
+from hf_copt.api.pipeline import register_pipeline
 from hf_copt.api.saving import register_saving
+from hf_copt.engine.continuous import register_continuous_batching
 from hf_copt.engine.strategies import STRATEGIES
 
 
@@ -34,6 +36,8 @@ def register() -> None:
         return stock(self, name, *args, **kwargs)
 
     GenerationMixin.load_custom_generate = load_custom_generate  # type: ignore[method-assign]
+    register_continuous_batching()
+    register_pipeline()
     register_saving()
 
 

@@ -3,6 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
+from hf_copt.benchmarks.batches import ManyPrompts, compare_batches, compare_growth
 from hf_copt.benchmarks.decoding import Workload, compare_decoding
 from hf_copt.benchmarks.documents import PassKey, compare_documents
 from hf_copt.benchmarks.int8 import CacheTest, compare_caches
@@ -25,6 +26,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHES = ("dynamic", "static", "int8")
 MODES: dict[str, tuple[Any, Any]] = {
     "decode": (Workload, compare_decoding),
+    "batches": (ManyPrompts, compare_batches),
+    "growth": (ManyPrompts, compare_growth),
     "prefix": (SharedPrefix, compare_prefixes),
     "chat": (Conversation, compare_turns),
     "questions": (TwoQuestions, compare_questions),

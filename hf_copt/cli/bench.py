@@ -11,7 +11,7 @@ from hf_copt.common.terminal import printable
 from hf_copt.core.gates import GATES
 
 # The modules that define these import torch. A test keeps the two in step.
-MODES = ("decode", "prefix", "chat", "questions", "document", "lookup", "int8", "vllm")
+MODES = ("decode", "batches", "growth", "prefix", "chat", "questions", "document", "lookup", "int8", "vllm")
 SHAPES = ("dense", "hybrid", "sliding", "wide-vocabulary", "qwen3-8b")
 CACHES = ("dynamic", "static", "int8")
 GRANULARITIES = ("token", "head", "channel")
@@ -19,6 +19,8 @@ GRANULARITIES = ("token", "head", "channel")
 EXAMPLES = """examples:
   hf-copt bench --batch-size 8
   hf-copt bench --model qwen3-8b --random-weights --device cuda --cache static --stock-cache static
+  hf-copt bench --mode batches
+  hf-copt bench --mode growth --batch-size 32
   hf-copt bench --mode lookup --model HuggingFaceTB/SmolLM3-3B --gate mixed
   hf-copt bench --mode prefix --batch-size 8 --system-tokens 600
   hf-copt bench --mode chat --turns 5
@@ -28,11 +30,13 @@ EXAMPLES = """examples:
   hf-copt bench --mode vllm --gate logprob --engine-args '{"max_model_len": 512}'"""
 
 _COUNTS = {
-    "batch_size": "decode: rows in the batch (1); prefix: the same (8); vllm: requests at once (16)",
+    "batch_size": "decode: rows in the batch (1); batches, growth, prefix: the same (8); vllm: requests (16)",
+    "prompts": "batches, growth: how many (256)",
+    "shorten": "batches, growth: divide the recorded lengths of questions and replies by this (8)",
     "new_tokens": "decode, vllm: steps after the skip marker (192); lookup: the budget (1024)",
     "draft_cap": "decode, vllm: the drafts' mean length; a chunk is a quarter of it (64)",
     "context": "decode: tokens in each prompt (a short question); int8: tokens in the cache (2048)",
-    "repeats": "all but document and lookup: timed runs of each method (3)",
+    "repeats": "decode, prefix, chat, questions, int8, vllm: timed runs of each method (3)",
     "system_tokens": "prefix, chat: the system message's length (600)",
     "turns": "chat: its length; the last turn is timed (5)",
     "document_tokens": "document: its length (2048); questions: the same (8000)",
@@ -72,6 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--baselines", action=argparse.BooleanOptionalAction, help="document: run stock generate too")
     parser.add_argument("--granularity", choices=GRANULARITIES, help="int8: what shares a scale (token)")
     parser.add_argument("--gate", choices=GATES, help="lookup, vllm: the draft's score (kappa)")
+    parser.add_argument("--tau-a", type=float, metavar="X", help="batches, growth: for the recorded scores (0.3)")
     parser.add_argument("--show-draft", choices=("never", "adaptive"), help="vllm: while thinking (never)")
     parser.add_argument("--think-share", type=float, metavar="X", help="vllm: the share of drafts rejected (0.5)")
     parser.add_argument("--engine-args", type=json.loads, metavar="JSON", help="vllm: more arguments of vllm.LLM")

@@ -19,6 +19,7 @@ from hf_copt.engine.decoding.stopping import sees_whole_batch
 from hf_copt.engine.running import Call
 from hf_copt.engine.strategies import copt
 
+DEFAULT_RUNNING_ROWS = 8
 Budget = Callable[[int], int]  # `max_new_tokens`, from the length of a prompt
 
 # These are tied to the rows of one call of `generate`.

@@ -15,9 +15,12 @@ REQUIREMENTS = ("torch>=2.6", "transformers>=5.17")
 ENTRY = f'''# SPDX-License-Identifier: Apache-2.0
 """CopT (arXiv 2605.20075) and ParallelComp (arXiv 2502.14317), written here by hf-copt {__version__}."""
 
+from .engine_continuous import register_continuous_batching
 from .engine_strategies import recipe as generate
 
 __all__ = ["generate"]
+
+register_continuous_batching()
 '''
 
 

@@ -8,6 +8,7 @@ from tiny_models import build
 from transformers import AutoTokenizer
 
 from hf_copt.cli.main import main
+from hf_copt.engine.prefill.model_state import PROBE_TOKENS
 
 SIZES = ["--batch-size", "3", "--system-tokens", "200"]
 
@@ -29,7 +30,8 @@ def test_a_batch_reads_its_system_message_once(capsys, shape):
 
 def test_a_chats_last_turn_reads_what_was_added(capsys):
     report = bench(capsys, "chat", "--random-weights", "--model", "dense", "--system-tokens", "50", "--turns", "4")
-    assert report["copt"]["tokens_read"] == report["settings"]["changed_or_added"] < report["stock"]["tokens_read"] / 3
+    read = report["copt"]["tokens_read"] - len(PROBE_TOKENS)
+    assert read == report["settings"]["changed_or_added"] < report["stock"]["tokens_read"] / 3
 
 
 def test_a_second_question_reads_no_window(capsys, tmp_path):

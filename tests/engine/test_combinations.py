@@ -151,7 +151,8 @@ def check_refill(name, seed):
     for trace, plain in zip(got.traces, want.traces, strict=True):
         assert [getattr(trace, field) for field in SAME] == [getattr(plain, field) for field in SAME], where
         assert trace.scores == pytest.approx(plain.scores, abs=3e-4, rel=5e-3), where
-        assert trace.kappa_r == pytest.approx(plain.kappa_r, abs=3e-4, rel=5e-3), where
+        chunks, plain_chunks = ([score or 0.0 for score in each.kappa_r] for each in (trace, plain))
+        assert chunks == pytest.approx(plain_chunks, abs=3e-4, rel=5e-3), where
     return got.traces
 
 

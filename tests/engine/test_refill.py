@@ -222,6 +222,6 @@ def test_the_ordinary_role_writes_what_stock_generate_does(name):
     model, tokenizer = load(name)
     inputs = encode(tokenizer, [HARD])
     (stock,) = model.generate(**inputs, max_new_tokens=160)[:, inputs["input_ids"].shape[1] :].tolist()
-    (reply,) = replies([prompt(HARD, name)], name, role="ordinary", ensure_answer=False, gate="logprob")
+    (reply,) = replies([prompt(HARD, name)], name, role="ordinary", max_thinking_tokens=3)
     assert reply.tokens == stock
     assert reply.trace.thinking and reply.trace.answer.startswith("the answer is")

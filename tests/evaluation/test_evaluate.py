@@ -206,7 +206,11 @@ def test_the_report_opens_with_a_command_that_works(tmp_path, monkeypatch):
 
 def test_what_may_be_misread_or_misgraded_is_warned_of(tmp_path):
     rows = [
-        {"hint": "Take the digits one at a time, from the left.", "question": question, "answer": "Add the digits up, and say what they come to."}
+        {
+            "hint": "Take the digits one at a time, from the left.",
+            "question": question,
+            "answer": "Add the digits up, and say what they come to.",
+        }
         for question in QUESTIONS
     ]
     with pytest.warns(UserWarning) as caught:

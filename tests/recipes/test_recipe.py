@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from prompt_reading import passes
 from recipe_support import BUDGET, QUESTIONS, STORED, copy_model, direct_call, hub, module_cache  # noqa: F401  (fixtures)
 from testbed import HARD, MIXED, MODELS, encode, load
 from transformers import TextIteratorStreamer, pipeline
@@ -68,7 +69,7 @@ def test_a_recipe_streams_and_runs_in_a_pipeline(recipe):
     ("strategy", "options"), [("parallel_comp", {}), ("copt", {"tau_a": -1.0, "max_thinking_tokens": 8})]
 )
 def test_a_recipe_carries_both_strategies(recipe, strategy, options):
-    windows = hf_copt.ParallelCompConfig(window_size=4, keep_windows=2)
+    windows = hf_copt.ParallelCompConfig(window_size=4, keep_windows=2, window_overlap=0)
     document = {"document_span": (12, 24), "parallel_comp_config": windows}
     out, direct = both(recipe, lambda: document | options, strategy)
     assert torch.equal(out.sequences, direct.sequences)
@@ -101,14 +102,14 @@ def test_a_built_recipe_takes_the_packages_own_objects(built):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5"])
 def test_a_built_recipe_and_the_package_share_a_prompt_cache(built, name):
-    (model, tokenizer), cache, fed = load(name), hf_copt.PromptCache(), []
+    (model, tokenizer), cache = load(name), hf_copt.PromptCache()
     recipe = {"custom_generate": built, "trust_remote_code": True}
-    with model.register_forward_pre_hook(lambda _, __, kwargs: fed.append(kwargs.get("input_ids")), with_kwargs=True):
+    with passes(model) as fed:
         for route in (recipe, {"custom_generate": "copt"}, recipe):
             fed.clear()
             out = model.generate(**encode(tokenizer, [HARD]), **route, **OPTIONS, prompt_cache=cache)
             assert torch.equal(out, direct_call(name, (HARD,)).sequences)
-    assert fed[0].shape[1] <= 2
+    assert fed[0][1] <= 2
 
 
 def test_a_recipe_refuses_bad_options(recipe):

@@ -21,7 +21,7 @@ from transformers import (
 )
 
 from hf_copt.core.calibrated import warn_of_other_use
-from hf_copt.core.config import OPTION_NAMES, CoptConfig
+from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
 from hf_copt.core.events import Event
 from hf_copt.core.formats.turns import turn_end
 from hf_copt.core.formats.vocabulary import Vocabulary
@@ -45,6 +45,7 @@ _PER_TOKEN = ("inputs", "input_ids", "inputs_embeds", "attention_mask", *PER_TOK
 DEFAULT_NEW_TOKENS = 20
 _STOCK_NAMES = frozenset(vars(GenerationConfig()))
 _PLAIN_ARGUMENTS = ("constraint_factory", "on_event", "document_span", "document", "prompt_cache")
+_MARKER_OPTIONS = ("thinking_format", "end_of_thinking_text", "restart_think_text", "restart_end_think_text")
 _SLOTS = "max_running_rows"
 _OWN_ARGUMENTS = ("copt_config", "parallel_comp_config", _SLOTS, *_PLAIN_ARGUMENTS)
 # A recipe of another release has its own copy of the engine. Raise this when what a `PromptCache` holds, or how it is
@@ -188,6 +189,9 @@ def _take_own(model: Any, kwargs: dict[str, Any], stored: list[Any], copt: bool)
     if (slots := generation_setting(model, kwargs, _SLOTS)) is not None:
         kwargs[_SLOTS] = whole_number(_SLOTS, slots, 1)
     config = take_options(model, kwargs, stored, vocabulary) if copt else None
+    if config is not None and kwargs.get("_role") == "ordinary":  # only the markers are left, to tell thinking by
+        markers = {name: getattr(config, name) for name in _MARKER_OPTIONS}
+        config = resolve_config(markers | {"gate": "logprob", "ensure_answer": False})
     implementation = take_setting("cache_implementation")
     caches = [kwargs.pop(name) for name in CACHE_NAMES if name in kwargs]
     if caches and implementation not in (None, "hybrid"):  # which older checkpoints store, and which means nothing

@@ -3,9 +3,11 @@
 from collections import deque
 from collections.abc import Hashable, Sequence
 
+from hf_copt.engine.call.request import Request
 from hf_copt.engine.prefill.pieces import cut
 from hf_copt.engine.prefill.prefiller import DistinctPrompt, Prefiller
 from hf_copt.engine.prefill.prefix_tree import Tokens, common_length
+from hf_copt.engine.prefill.prompt_cache import CacheHandle
 
 # A start counts as common once so many prompts in a row have it, which lets a stream change its system message.
 RECENT_PROMPTS = 8
@@ -22,6 +24,14 @@ class CommonStart:
     def __init__(self, known: Sequence[Sequence[int]]) -> None:
         self._recent: deque[Tokens] = deque(map(tuple, known[:RECENT_PROMPTS]), maxlen=RECENT_PROMPTS)
         self._held: dict[Hashable, DistinctPrompt] = {}
+        self._handles: list[CacheHandle | None] = []
+
+    def visit(self, request: Request) -> CacheHandle | None:
+        """The call's handle on its `PromptCache`. Getting one checks the model, which takes a few steps' time."""
+        self._handles = self._handles or [request.prompt_cache._visit(request.model)]
+        if handle := self._handles[0]:
+            handle._used.clear()  # what earlier rows used may now make room
+        return handle
 
     def resume(self, prefiller: Prefiller, prompts: Sequence[DistinctPrompt]) -> None:
         """Start `prompts`, which are of one variant, from what they share with the prompts before them."""

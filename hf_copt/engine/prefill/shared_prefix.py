@@ -36,7 +36,9 @@ def prefill_once(
     longest = max(map(len, request.prompts))
     if not can_reuse(request, runner, longest):
         return None
-    handle = request.prompt_cache and request.prompt_cache._visit(request.model)
+    handle = request.prompt_cache and (common.visit(request) if common else request.prompt_cache._visit(request.model))
+    if handle is None and has_inner_hooks(request.model):
+        return None
     prefiller = Prefiller(request, runner, make_layer, keep=handle is not None)
     rows = zip(request.indices, request.prompts, strict=True)
     keys = [(variant_of(runner, row, prefiller.offload), tuple(tokens)) for row, tokens in rows]

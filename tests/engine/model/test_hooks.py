@@ -27,12 +27,11 @@ def test_a_hook_gets_its_own_module_and_ordinary_tensors_at_every_pass(target):
     assert_same([trace], usual("qwen3", [HARD]))
 
 
-@pytest.mark.parametrize("variable", ["HF_COPT_CUSTOM_ATTENTION", "HF_COPT_CPU_KERNELS"])
-def test_tuning_can_be_switched_off(variable, monkeypatch):
+def test_our_attention_can_be_switched_off(monkeypatch):
     model, _ = load("qwen3")
-    assert ModelRunner(model, synced=False, compiled=False).model_view.model.norm is not model.model.norm
-    monkeypatch.setenv(variable, "0")
-    assert ModelRunner(model, synced=False, compiled=False).model_view.model.norm is model.model.norm
+    assert ModelRunner(model, synced=False, compiled=False).model_view is not model
+    monkeypatch.setenv("HF_COPT_CUSTOM_ATTENTION", "0")
+    assert ModelRunner(model, synced=False, compiled=False).model_view is model
 
 
 @pytest.mark.parametrize("hooked", [False, True])

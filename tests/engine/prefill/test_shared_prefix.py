@@ -156,3 +156,5 @@ def test_a_hook_that_steers_the_last_position_sees_each_prompt_whole(free_passes
     model, rows = family("Qwen3"), [text(30, 0) + text(4, seed) for seed in (1, 2)]
     model.model.layers[0].register_forward_hook(steer)
     assert_equal(generate(model, rows), unshared(model, rows))
+    with pytest.warns(UserWarning, match="forward hooks"):
+        assert_equal(generate(model, rows, prompt_cache=PromptCache()), unshared(model, rows))
