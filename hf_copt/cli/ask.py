@@ -5,9 +5,8 @@ import sys
 from pathlib import Path
 from unicodedata import normalize
 
-from hf_copt.api.interactive.ask import ask
-from hf_copt.api.interactive.document import DEFAULT_WINDOW_SIZE
 from hf_copt.cli.flags import add_generation_flags, add_lookup_flag, add_model_flags, given, read_text
+from hf_copt.common.defaults import DEFAULT_WINDOW_SIZE
 from hf_copt.core.window_config import DEFAULT_OVERLAP
 
 EXAMPLES = """examples:
@@ -34,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from hf_copt.api.interactive.ask import ask
+
     # Some systems save an accent apart from its letter, and many tokenizers would then see another word.
     question = normalize("NFC", sys.stdin.read().lstrip("\ufeff").strip() if args.question == "-" else args.question)
     document = None if args.document is None else normalize("NFC", read_text(args.document))

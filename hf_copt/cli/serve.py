@@ -7,8 +7,6 @@ from typing import Any
 
 from hf_copt.cli.flags import COPT_FLAGS, add_copt_flags
 from hf_copt.evaluation.graders.grader import Grader, Pair
-from hf_copt.evaluation.graders.judge import judge_prompt
-from hf_copt.serving.server.launch import serve_command
 
 EXAMPLES = """Every other flag goes to vLLM (see `vllm serve --help=all`), and comes after MODEL.
 
@@ -43,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from hf_copt.serving.server.launch import serve_command
+
     options = {name: value for name in (*COPT_FLAGS, "think_share") if (value := getattr(args, name)) is not None}
     command, variables = serve_command(args.model, options, args.worker_extension, args.vllm_flags, _auditing(args))
     os.execve(command[0], command, os.environ | variables)
@@ -50,6 +50,8 @@ def run(args: argparse.Namespace) -> None:
 
 def compare(grader: str, answer_regex: str | None, question: str, reply: str, standard: str) -> bool | str | None:
     """The server's audit calls this by name, so that serving need not import evaluation. See `Auditor`."""
+    from hf_copt.evaluation.graders.judge import judge_prompt
+
     verdict = _grader(grader, answer_regex).verdict(Pair(reply, standard, False))
     return judge_prompt(question, verdict) if isinstance(verdict, Pair) else verdict
 

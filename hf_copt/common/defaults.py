@@ -6,4 +6,5 @@ DEFAULT_BATCH_SIZES = {"transformers": 8, "vllm": 1024}
 DEFAULT_MAX_RISK = 0.02
 DEFAULT_CONFIDENCE = 0.95
 COSTS = ("tokens", "seconds")  # those that a calibration can minimise
+DEFAULT_WINDOW_SIZE = 512  # of a document that `ask` reads
 DTYPES = ("auto", "float32", "bfloat16", "float16")

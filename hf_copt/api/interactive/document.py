@@ -7,7 +7,7 @@ from typing import Any, TextIO, TypedDict
 from tqdm import tqdm
 
 from hf_copt.backends.on_transformers import TransformersBackend
-from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
+from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS, DEFAULT_WINDOW_SIZE
 from hf_copt.common.terminal import printable
 from hf_copt.common.tokenising import tokenise
 from hf_copt.core.events import Event, WindowEvent
@@ -17,7 +17,6 @@ from hf_copt.engine.call.support import position_limit
 
 # It says nothing of the question, or every window would predict the question well.
 INSTRUCTION = "Read the text and answer the question after it."
-DEFAULT_WINDOW_SIZE = 512
 
 
 class Passage(TypedDict):
