@@ -1,15 +1,17 @@
-"""The back end of `ask`, `chat`, `evaluate` and `calibrate` that runs on transformers."""
+"""The back end of the commands that runs on transformers."""
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hf_copt.backends.protocol import budget_of
+from hf_copt.common.defaults import DEFAULT_BATCH_SIZES
 from hf_copt.common.loading import load_model, load_tokenizer
 from hf_copt.common.prompting import (
     STOCK_SAMPLING,
@@ -18,15 +20,16 @@ from hf_copt.common.prompting import (
     Tools,
     check_folder,
     check_template_args,
-    default_budget,
     prompt_ids,
 )
 from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.config import OPTION_NAMES, CoptConfig
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.in_force import config_for
+from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
 from hf_copt.engine.call.support import position_limit
+from hf_copt.engine.replies import generate_replies
 
 
 @dataclass(frozen=True)
@@ -102,35 +105,20 @@ class TransformersBackend:
         return sampling_of({**STOCK_SAMPLING, **stored, **options})
 
     def prompt_ids(self, chat: Chat, tools: Tools = ()) -> list[int]:
-        return prompt_ids(self.vocabulary, chat, self.template_args, tools)
+        return prompt_ids(self.vocabulary, chat, self.template_args, tools, self.positions)
 
-    def prompt(self, chat: Chat) -> str:
-        return self.vocabulary.decode(self.prompt_ids(chat))
+    def inputs(self, chats: Sequence[Chat]) -> dict[str, torch.Tensor]:
+        """For a call of `generate` itself, on chats of one length."""
+        return {"input_ids": torch.tensor([self.prompt_ids(chat) for chat in chats], device=self.device)}
 
-    def inputs(self, chats: Sequence[Chat]) -> dict[str, Any]:
-        return self.padded([self.prompt_ids(chat) for chat in chats])
-
-    def padded(self, prompts: Sequence[list[int]]) -> dict[str, Any]:
-        """A left-padded batch on the model's device."""
-        width, pad = max(map(len, prompts)), self.tokenizer.pad_token_id or 0
-        batch = {
-            "input_ids": [[pad] * (width - len(ids)) + ids for ids in prompts],
-            "attention_mask": [[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts],
-        }
-        return {name: torch.tensor(rows, device=self.model.device) for name, rows in batch.items()}
-
-    def traces(self, inputs: Mapping[str, Any], **options: Any) -> list[CoptTrace]:
-        """Run CopT on `inputs`. Unless told otherwise it may fill `DEFAULT_MAX_NEW_TOKENS` or the model's positions.
-
-        `options` are those of `generate`, and `allowed_tokens`: the only ones for drafts and answers.
-        """
-        if "max_new_tokens" not in options and "max_length" not in options:
-            positions = getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
-            options["max_new_tokens"] = default_budget(positions, inputs["input_ids"].shape[1])
-        if (allowed := options.pop("allowed_tokens", None)) is not None:
-            options["prefix_allowed_tokens_fn"] = lambda *_: allowed
-        generate: Any = self.model.generate
-        output = generate(
-            **inputs, custom_generate="copt", tokenizer=self.tokenizer, return_dict_in_generate=True, **options
-        )
-        return list(output.traces)
+    def run(
+        self, prompts: Iterable[Sequence[int]], options: Mapping[str, Any], role: Role = "reply"
+    ) -> Iterator[tuple[int, CoptTrace]]:
+        arguments = {"max_running_rows": DEFAULT_BATCH_SIZES["transformers"], **options}
+        if "max_new_tokens" not in arguments:
+            arguments["max_new_tokens"] = partial(budget_of, options, self.positions)
+            arguments.pop("max_length", None)
+        if (allowed := arguments.pop("allowed_tokens", None)) is not None:
+            arguments["prefix_allowed_tokens_fn"] = lambda *_: allowed
+        for reply in generate_replies(self.model, prompts, role=role, tokenizer=self.tokenizer, **arguments):
+            yield reply.index, reply.trace

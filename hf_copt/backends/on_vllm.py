@@ -1,15 +1,19 @@
-"""The back end of `evaluate` and `calibrate` that runs on vLLM."""
+"""The back end of `batch`, `evaluate` and `calibrate` that runs on vLLM."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
 
-from hf_copt.common.prompting import Chat, Tools, check_folder, check_template_args, default_budget, prompt_ids
+from hf_copt.backends.protocol import budget_of
+from hf_copt.common.prompting import Chat, Tools, check_folder, check_template_args, prompt_ids
 from hf_copt.core.calibrated import sampling_of
 from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
+from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
-from hf_copt.serving.offline import load_llm, run_jobs, service_of
+from hf_copt.serving.job import Job
+from hf_copt.serving.offline import finished_jobs, load_llm, service_of
 from hf_copt.serving.service import DEFAULTS, needs_extension, resolve
 from hf_copt.serving.worker.support import require_vllm
 
@@ -54,36 +58,34 @@ class VllmBackend:
         return sampling_of({**self.defaults, **options})
 
     def prompt_ids(self, chat: Chat, tools: Tools = ()) -> list[int]:
-        return prompt_ids(self.vocabulary, chat, self._template_args, tools)
+        return prompt_ids(self.vocabulary, chat, self._template_args, tools, self.positions)
 
-    def inputs(self, chats: Sequence[Chat]) -> dict[str, Any]:
-        return self.padded([self.prompt_ids(chat) for chat in chats])
-
-    def padded(self, prompts: Sequence[list[int]]) -> dict[str, Any]:
-        return {"input_ids": prompts}
-
-    def traces(self, inputs: Mapping[str, Any], **options: Any) -> list[CoptTrace]:
-        """Sampling follows `torch.manual_seed`, as that of `generate` does."""
+    def run(
+        self, prompts: Iterable[Sequence[int]], options: Mapping[str, Any], role: Role = "reply"
+    ) -> Iterator[tuple[int, CoptTrace]]:
         from vllm import SamplingParams
 
-        config = self._service.config({name: options.pop(name) for name in OPTION_NAMES if name in options})
-        hooks = {"on_event": options.pop("on_event", None)}
-        hooks["role"] = options.pop("_role", "reply")
-        allowed = options.pop("allowed_tokens", None)
-        check_generation(options)
-        prompts, sampling = inputs["input_ids"], self.sampling(options)
+        others = dict(options)
+        config = self._service.config({name: others.pop(name) for name in OPTION_NAMES if name in others})
+        on_event, allowed = others.pop("on_event", None), others.pop("allowed_tokens", None)
+        slots = others.pop("max_running_rows", None)
+        check_generation(others)
+        sampling, seed = self.sampling(others), int(torch.randint(1 << 62, ()))
         if not sampling.pop("do_sample"):
             sampling["temperature"] = 0.0
-        params = SamplingParams(
-            **sampling,
-            max_tokens=options.get("max_new_tokens") or default_budget(self.positions, max(map(len, prompts))),
-            min_tokens=options.get("min_new_tokens", 0),
-            stop=options.get("stop_strings"),
-            allowed_token_ids=allowed,
-            seed=int(torch.randint(1 << 62, ())),
-        )
-        jobs = [self._service.jobs(prompt, params, config, row, **hooks)[0] for row, prompt in enumerate(prompts)]
-        return run_jobs(self._llm, jobs)
+
+        def job(index: int, prompt: Sequence[int]) -> Job:
+            params = SamplingParams(
+                **sampling,
+                max_tokens=budget_of(others, self.positions, len(prompt)),
+                min_tokens=others.get("min_new_tokens", 0),
+                stop=others.get("stop_strings"),
+                allowed_token_ids=allowed,
+                seed=seed,
+            )
+            return self._service.jobs(prompt, params, config, index, on_event=on_event, role=role)[0]
+
+        return finished_jobs(self._llm, starmap(job, enumerate(prompts)), slots)
 
 
 def vllm_loader(
@@ -94,10 +96,13 @@ def vllm_loader(
     generation: Mapping[str, Any],
     **loading: Any,
 ) -> Callable[[], VllmBackend]:
-    """Check a run's options now, and load later. `gates` are scored beside the one in force; `None` is all of them."""
+    """Check a run's options now, and load later. `gates` are scored beside the one in force; `None` is any of them."""
     require_vllm()
     check_generation(generation)
-    extension = gates is None or "kappa" in gates or needs_extension(resolve_config(DEFAULTS, copt))
+    config = resolve_config(DEFAULTS, copt)
+    # Without the extension the entropy is a lower bound, which would let more drafts stand than were calibrated for.
+    calibrated_entropy = config.calibrated_for is not None and config.gate in ("entropy", "mixed")
+    extension = gates is None or "kappa" in gates or needs_extension(config) or calibrated_entropy
 
     def load() -> VllmBackend:
         check_folder(model)

@@ -1,18 +1,19 @@
 """What the commands need of a model, on any back end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 
-from hf_copt.common.prompting import Chat, Tools
+from hf_copt.common.prompting import Chat, Tools, default_budget
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
 
 
 class Backend(Protocol):
-    """What `evaluate` and `calibrate` need of a model. `TransformersBackend` says what each part is."""
+    """What `batch`, `evaluate` and `calibrate` need of a model. `TransformersBackend` says what each part is."""
 
     @property
     def name(self) -> str: ...
@@ -31,14 +32,37 @@ class Backend(Protocol):
     def config(self, options: Mapping[str, Any], advise: bool = True) -> CoptConfig: ...
     def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]: ...
     def prompt_ids(self, chat: Chat, tools: Tools = ()) -> list[int]: ...
-    def inputs(self, chats: Sequence[Chat]) -> dict[str, Any]: ...
-    def padded(self, prompts: Sequence[list[int]]) -> dict[str, Any]: ...
-    def traces(self, inputs: Mapping[str, Any], **options: Any) -> list[CoptTrace]: ...
+
+    def run(
+        self, prompts: Iterable[Sequence[int]], options: Mapping[str, Any], role: Role = "reply"
+    ) -> Iterator[tuple[int, CoptTrace]]:
+        """Yield each prompt's place among `prompts`, and its trace, as its row finishes.
+
+        A prompt is read only when a slot is free for it. Sampling follows `torch.manual_seed`.
+
+        Args:
+            options: Those of `generate`, by transformers' names, with `max_running_rows` for the number of slots, and
+                `allowed_tokens`: the only ones for drafts and answers. The budget is `budget_of` each prompt.
+        """
 
 
-def check_length(backend: Backend, ids: Sequence[int]) -> None:
+def budget_of(options: Mapping[str, Any], positions: int, prompt_length: int) -> int:
+    """The `max_new_tokens` that `options` give a prompt of this length."""
+    if "max_new_tokens" in options:
+        return int(options["max_new_tokens"])
+    if "max_length" not in options:
+        return default_budget(positions, prompt_length)
+    if (budget := int(options["max_length"]) - prompt_length) < 1:
+        raise ValueError(f"the prompt has {prompt_length:,} tokens, which `max_length` leaves no room after. Raise it.")
+    return budget
+
+
+def fitting_prompt(backend: Backend, chat: Chat, tools: Tools = ()) -> list[int]:
+    """The chat's tokens. Raises `ValueError` if they leave the model no room to reply."""
+    ids = backend.prompt_ids(chat, tools)
     if len(ids) >= (limit := backend.positions):
         raise ValueError(
             f"the prompt has {len(ids):,} tokens, and the model has only {limit:,} positions. Shorten it, "
             "or remove the row."
         )
+    return ids

@@ -1,4 +1,4 @@
-"""Flags that `eval` and `calibrate` share."""
+"""Flags that `batch`, `eval` and `calibrate` share."""
 
 import argparse
 import json
@@ -10,6 +10,13 @@ from hf_copt.evaluation.graders.grader import GRADERS
 
 
 def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
+    """Those of a command that grades."""
+    add_reading_flags(parser, required)
+    _add_grading_flags(parser)
+    add_running_flags(parser)
+
+
+def add_reading_flags(parser: argparse.ArgumentParser, required: bool) -> None:
     group = parser.add_argument_group("data")
     kinds = "a .jsonl, .json, .csv, .tsv, .parquet or .txt file, or a Hub data set"
     group.add_argument("--data", required=required, metavar="FILE|NAME", help=kinds)
@@ -25,18 +32,25 @@ def add_data_flags(parser: argparse.ArgumentParser, required: bool) -> None:
         "--ignore-answers", action="store_const", const=True, help="grade against the model's own thinking"
     )
     group.add_argument("--instruction", metavar="TEXT", help="added after each question")
+
+
+def _add_grading_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("grading")
     function = "or FILE.py:NAME or MODULE:NAME, a function of (reply, answer) or (reply, answer, row)"
     group.add_argument("--grader", metavar="NAME", help=f"{', '.join(GRADERS)} (default: auto), {function}")
     judge = "the model that compares free text, for --grader judge or auto (default: the one that is evaluated)"
     group.add_argument("--judge-model", metavar="NAME|DIR", help=judge)
     group.add_argument("--answer-regex", metavar="REGEX", help="grade only its last match, or that match's group")
+    gates = "the gates that score each draft beside the one in force (default: all but kappa)"
+    group.add_argument("--gates", nargs="+", metavar="NAME", help=gates)
+
+
+def add_running_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running")
-    group.add_argument("--gates", nargs="+", metavar="NAME", help="the gates that score each draft (default: all)")
     group.add_argument("--backend", choices=DEFAULT_BATCH_SIZES, help="what runs the model (default: transformers)")
     group.add_argument("--engine-args", type=json.loads, metavar="JSON", help="for vllm: more arguments of vllm.LLM")
-    halves = "halves when memory runs out (default: {transformers}; with vllm, {vllm})".format(**DEFAULT_BATCH_SIZES)
-    group.add_argument("--batch-size", type=int, metavar="N", help=halves)
+    slots = "prompts that run at a time; halves when memory runs out (default: {transformers}; with vllm, {vllm})"
+    group.add_argument("--batch-size", type=int, metavar="N", help=slots.format(**DEFAULT_BATCH_SIZES))
     group.add_argument("--no-progress", action="store_const", const=False, dest="progress", help="print results only")
 
 

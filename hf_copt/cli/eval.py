@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser, required=False)
     add_data_flags(parser, required=False)
     group = parser.add_argument_group("methods")
-    methods = f"of {', '.join(METHODS)} (default: all; always and copt run in any case)"
+    methods = f"of {', '.join(METHODS)} (default: all but agreement; always and copt run in any case)"
     group.add_argument("--methods", nargs="+", metavar="NAME", help=methods)
     alone = "think on nothing, and only compare how well the gates spot wrong drafts"
     group.add_argument("--drafts-only", action="store_const", const=True, help=alone)

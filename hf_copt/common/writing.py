@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from filelock import FileLock, Timeout
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
@@ -22,6 +24,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def append(path: Path, text: str) -> None:
     with _writing(path, "ab", path) as file:
         file.write(text.encode())
+
+
+@contextmanager
+def locked(lock_path: Path, guarded: Path) -> Iterator[None]:
+    """Keep other commands from `guarded`. The lock ends with the process, however that ends."""
+    lock_path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_path, timeout=0)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise ValueError(f"Another command is writing to {guarded}. Wait for it, or choose another --out.") from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 @contextmanager

@@ -121,14 +121,13 @@ def _plan(model: ModelSource, data: Data, folder: RunFolder, options: dict[str, 
         chosen: dict[str, Any] = {"ignore_answers": True}
         if not {"gate", "preset", "copt_config"} & options.keys():
             chosen["preset"] = AUTO
-        return prepare(model, data, drafts_only=True, graded=False, gates=[], **chosen | options)
+        return prepare(model, data, folder, drafts_only=True, graded=False, gates=[], **chosen | options)
     kept: dict[str, Any] = {"methods": ["never"]}  # CopT does not pay where thinking off is as good.
     if folder.exists() and folder.has_results():  # An evaluation's folder has more methods.
-        stored = folder.settings()
-        kept = {"methods": stored.methods, "thinking_budgets": stored.thinking_budgets, "gates": stored.gates}
+        kept = {"thinking_budgets": folder.settings().thinking_budgets}
     elif isinstance(gate := options.get("gate"), str) and gate in GATES:
         kept["gates"] = []
-    plan = prepare(model, data, graded=True, drafts_only=False, **kept | options)
+    plan = prepare(model, data, folder, graded=True, drafts_only=False, **kept | options)
     if len(plan.settings.tau_r) > 1 and plan.settings.standard != "answers":
         raise ValueError("Comparing values of --tau-r takes answers. Add a column of them, or give one value.")
     return plan

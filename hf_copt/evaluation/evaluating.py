@@ -51,7 +51,7 @@ def evaluate(
         raise ValueError("Give both --model and --data, or only --out with the folder of a finished run.")
     else:
         _check_sweep(sweep, options.get("drafts_only", False))
-        plan = prepare(model, data, graded=True, **options)
+        plan = prepare(model, data, folder, graded=True, **options)
         groups = find_groups(group_by, (problem.columns for problem in plan.problems))
         complete(plan, folder, lambda: write_results(folder, sweep, plan.tau_a, groups))
     return dict(json.loads((folder.path / SUMMARY_FILE).read_bytes()))

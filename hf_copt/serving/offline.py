@@ -1,10 +1,10 @@
 """CopT for a list of chats on a `vllm.LLM`."""
 
 import uuid
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
@@ -21,6 +21,8 @@ from hf_copt.serving.worker.check import StartupCheck
 from hf_copt.serving.worker.support import EXTENSION, check_version, require_vllm
 
 CHEAP_SEQUENCES = 32  # up to so many, a GPU's step is taken to cost what one does, so hedges start. Not measured
+
+AnyWork = TypeVar("AnyWork", bound=Work)
 
 _services: WeakKeyDictionary[Any, Service] = WeakKeyDictionary()
 
@@ -80,52 +82,75 @@ def service_of(llm: Any) -> Service:
         service = Service(llm.llm_engine.vllm_config, llm.get_tokenizer())
         if service.extension:
             check = StartupCheck(service, llm.collective_rpc("copt_attach")[0])
-            _Driver(llm, service, cache_salt=check.name).run([check])
+            list(_Driver(llm, service, cache_salt=check.name).run([check]))
         _services[llm] = service
     return _services[llm]
 
 
 def run_jobs(llm: Any, jobs: Sequence[Job]) -> list[CoptTrace]:
-    _Driver(llm, service_of(llm)).run(jobs)
+    """The jobs' traces, in their order."""
+    for job in _Driver(llm, service_of(llm)).run(jobs):
+        _report(job)
     warn_of_endings([job.row for job in jobs])
-    traces = [job.row.trace() for job in jobs]
-    for job, trace in zip(jobs, traces, strict=True):
-        job.row.emit(TraceEvent(job.row.index, trace))
-    return traces
+    return [job.row.trace() for job in jobs]
+
+
+def finished_jobs(llm: Any, jobs: Iterable[Job], slots: int | None = None) -> Iterator[tuple[int, CoptTrace]]:
+    """The index and the trace of each job's row as it finishes. A job is read when one of the `slots` is free."""
+    with closing(_Driver(llm, service_of(llm), slots=slots).run(jobs)) as finished:
+        for job in finished:
+            warn_of_endings([job.row])
+            yield job.row.index, _report(job)
+
+
+def _report(job: Job) -> CoptTrace:
+    trace = job.row.trace()
+    job.row.emit(TraceEvent(job.row.index, trace))
+    return trace
 
 
 class _Driver:
     """Runs work on the engine's own loop, and leaves nothing of it in the engine or its workers."""
 
-    def __init__(self, llm: Any, service: Service, cache_salt: str | None = None) -> None:
+    def __init__(self, llm: Any, service: Service, cache_salt: str | None = None, slots: int | None = None) -> None:
         self._llm, self._engine, self._service, self._cache_salt = llm, llm.llm_engine, service, cache_salt
+        # With more works than the engine runs at once, a later subrequest would queue and lose its cache.
+        self._slots = min(service.max_jobs, slots or service.max_jobs)
         self._running: dict[Work, dict[Subrequest, str]] = {}
         self._sent: dict[str, tuple[Work, Subrequest]] = {}  # by the name that the engine knows
         self._held: dict[Work, int] = {}  # the states that the workers may hold
 
-    def run(self, works: Sequence[Work]) -> None:
+    def run(self, works: Iterable[AnyWork]) -> Generator[AnyWork, None, None]:
+        """Yield each work as it finishes. The next is read only when a slot is free."""
         if self._engine.has_unfinished_requests():
             raise ValueError("This LLM has unfinished requests, whose outputs CopT would take. Wait for them first.")
-        waiting = deque(works)
+        unread, waiting = iter(works), None
         try:
-            while waiting or self._running:
+            while True:
                 started = []
-                while waiting and self._admit(waiting[0]):
-                    started.append(waiting.popleft())
-                for work in started or self._step():
-                    self._poll(work, spare=not waiting and self._has_spare_room())
+                while len(self._running) < self._slots and (waiting := waiting or next(unread, None)):
+                    if not self._admit(waiting):
+                        break
+                    started.append(waiting)
+                    waiting = None
+                if not self._running:
+                    return
+                polled: list[Any] = started or self._step()
+                # A slot that frees in this round is for the next work, which has not been read yet.
+                is_last = waiting is None and len(self._running) < self._slots
+                for work in polled:
+                    self._poll(work, spare=is_last and self._has_spare_room())
+                yield from (work for work in polled if work not in self._running)
         finally:
             self._engine.abort_request(list(self._sent))
             self._free(list(self._held))
 
     def _has_spare_room(self) -> bool:
-        limit, running = min(self._service.max_jobs, CHEAP_SEQUENCES), self._running.values()
+        limit, running = min(self._slots, CHEAP_SEQUENCES), self._running.values()
         return len(running) < limit and sum(len(names) or 1 for names in running) < limit
 
     def _admit(self, work: Work) -> bool:
-        """With more works than the engine runs at once, a later subrequest would queue and lose its cache."""
-        if len(self._running) >= self._service.max_jobs:
-            return False
+        """Start the work, unless the workers have no room for its states."""
         if work.states:
             room = self._service.max_states - work.states
             if sum(self._held.values()) > room:

@@ -1,6 +1,5 @@
 """The benchmarks of many prompts. They check by themselves that every reply takes its recorded steps."""
 
-
 import hf_copt
 
 SMALL = {"random_weights": True, "dtype": "float32", "device": "cpu", "shorten": 64, "batch_size": 2}

@@ -67,7 +67,7 @@ def test_mistral_commons_tokenizer_gives_control_tokens_and_the_end_of_a_turn(tm
     ids = backend.prompt_ids(chat)
     assert ids == backend.vocabulary.encode("<s>[INST]Hi[/INST]") == [1, 3, ids[2], 4]
     options = {"max_new_tokens": 9, "gate": "self_check", "sequence_bias": [[[2], 99.0]], "tau_a": 1.0}
-    (trace,) = backend.traces(backend.inputs([chat]), **options)
+    ((_, trace),) = backend.run([ids], options)
     assert (trace.raw_ids[-1], trace.finish_reason, trace.verdict) == (2, "eos", "score")
 
 

@@ -5,20 +5,26 @@ from hf_copt.backends.on_transformers import TransformersBackend
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The batch size of each call of `generate`, and its `calls.traces`. A function in `calls.before` runs first."""
+    """The number of prompts of each call of the back end, and its `calls.traces` and `calls.options`.
+
+    A function in `calls.before` runs first.
+    """
 
     class Calls(list):
         before = None
 
-    seen, original = Calls(), TransformersBackend.traces
-    seen.traces = []
+    seen, original = Calls(), TransformersBackend.run
+    seen.traces, seen.options = [], []
 
-    def traces(self, inputs, **options):
-        seen.append(len(inputs["input_ids"]))
+    def run(self, prompts, options, role="reply"):
+        prompts = list(prompts)
+        seen.append(len(prompts))
+        seen.options.append(options)
         if seen.before:
             seen.before()
-        seen.traces.append(original(self, inputs, **options))
-        return seen.traces[-1]
+        traces = dict(original(self, prompts, options, role))
+        seen.traces.append([traces[index] for index in range(len(prompts))])
+        return iter(traces.items())
 
-    monkeypatch.setattr(TransformersBackend, "traces", traces)
+    monkeypatch.setattr(TransformersBackend, "run", run)
     return seen

@@ -21,13 +21,14 @@ from testbed import MODELS, encode, load, run, sums
 import hf_copt
 from hf_copt.backends.on_transformers import TransformersBackend
 from hf_copt.cli.main import main
+from hf_copt.evaluation.runs.settings import METHODS
 from hf_copt.evaluation.runs.store import RunFolder
 
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    return out, evaluate(out, thinking_budgets=[12])
+    return out, evaluate(out, methods=METHODS, thinking_budgets=[12])
 
 
 def test_combined_results_equal_real_runs(name, tmp_path):
@@ -50,7 +51,7 @@ def test_always_thinking_costs_what_stock_generate_does(tmp_path):
 
 
 def test_capped_drafts_are_rejected_but_never_thinking_finishes_them(finished, tmp_path):
-    summary = evaluate(tmp_path, draft_max_new_tokens=2, tau_a="inf", batch_size=8)
+    summary = evaluate(tmp_path, draft_max_new_tokens=2, tau_a="inf", methods=METHODS, batch_size=8)
     by_method = {entry["method"]: entry for entry in summary["methods"]}
     assert [by_method[gate]["accepted"] for gate in ("copt", "agreement", "logprob")] == [0, 0, 0]
     assert by_method["never"]["tokens"] == finished[1]["methods"][0]["tokens"]
@@ -85,7 +86,7 @@ def test_a_new_sweep_generates_nothing(finished, calls):
 
 
 def test_a_killed_sampled_run_resumes_with_nothing_lost_or_doubled(tmp_path, calls):
-    options = {"rows": ROWS[:4], "methods": [], "batch_size": 2, "temperature": 1.0}
+    options = {"methods": [], "batch_size": 2, "temperature": 1.0}
     evaluate(tmp_path / "whole", **options)
 
     def kill():
@@ -132,7 +133,7 @@ def test_a_failed_start_does_not_claim_the_folder(tmp_path):
 
 def test_out_of_memory_halves_the_batch(finished, tmp_path, calls):
     def fit(most):
-        if calls[-1] > most:
+        if calls.options[-1]["max_running_rows"] > most:
             raise torch.OutOfMemoryError("CUDA out of memory.")
 
     calls.before = lambda: fit(0)
@@ -141,7 +142,7 @@ def test_out_of_memory_halves_the_batch(finished, tmp_path, calls):
     calls.clear()
     calls.before = lambda: fit(4)
     evaluate(tmp_path, methods=[], batch_size=8)
-    assert calls == [8] + [4] * 4
+    assert [options["max_running_rows"] for options in calls.options[-3:]] == [8, 4, 4]
     assert list(table_of(tmp_path).always.tokens) == list(table_of(finished[0]).always.tokens)
 
 
@@ -260,7 +261,7 @@ def test_two_processes_give_the_results_of_one(finished, tmp_path):
     ]
     flags = "--grader exact --tau-r 0.003 --max-new-tokens 160 --batch-size 4 --thinking-budgets 12 --device cpu"
     paths = ["--model", MODELS / "qwen3", "--data", data, "--out", tmp_path]
-    command = [*launch, "-m", "hf_copt", "eval", *paths, *flags.split()]
+    command = [*launch, "-m", "hf_copt", "eval", *paths, *flags.split(), "--methods", *METHODS]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("AUC for spotting") == 1
@@ -272,5 +273,6 @@ def test_an_earlier_tool_call_is_not_dropped_by_a_template_that_has_no_place_for
     template = "{% for message in messages %}{{ message.content }}|{% endfor %}"
     backend = TransformersBackend(scripted.model(), scripted.byte_tokenizer(template=template), {})
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}
-    prompt = backend.prompt([{"role": "user", "content": "Q"}, call, {"role": "tool", "content": "R"}])
+    chat = [{"role": "user", "content": "Q"}, call, {"role": "tool", "content": "R"}]
+    prompt = backend.vocabulary.decode(backend.prompt_ids(chat))
     assert prompt == 'Q|<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>|R|'

@@ -15,7 +15,9 @@ from testbed import encode, load
 from tiny_models import build
 
 import hf_copt
+from hf_copt.backends import on_transformers
 from hf_copt.core.formats.families import FORMATS, PLAIN
+from hf_copt.engine.replies import generate_replies
 from hf_copt.evaluation.runs.store import RunFolder
 
 # For each question, about how long its draft, its thought and its answer are. Some run into the budget.
@@ -42,6 +44,11 @@ def short_intervals():
         patch.setattr("hf_copt.core.rows.draft.GIVE_UP_FROM", 8)
         patch.setattr("hf_copt.core.rows.draft.GIVE_UP_EVERY", 8)
         patch.setattr("hf_copt.evaluation.runs.runner.EXIT_THRESHOLDS", (0.85, 0.999))
+        patch.setattr(
+            on_transformers,
+            "generate_replies",
+            lambda model, *args, **options: generate_replies(model, *args, logits_processor=model.pace, **options),
+        )
         yield
 
 
@@ -65,7 +72,7 @@ def babbler(plain=False):
         return scores + allowed
 
     model = build("llama", vocab_size=len(tokenizer), num_hidden_layers=1, pad_token_id=256, eos_token_id=258)
-    model.generate = partial(model.generate, logits_processor=[pace])
+    model.pace = [pace]
     return model, tokenizer
 
 
@@ -76,7 +83,7 @@ def is_right(reply, answer):
 def evaluate(out, plain=False, **options):
     model, tokenizer = babbler(plain)
     rows = [{"question": question, "answer": "any"} for question in QUESTIONS]
-    fixed = {"tokenizer": tokenizer, "grader": is_right, "batch_size": 12, "progress": False, "gates": []}
+    fixed = {"tokenizer": tokenizer, "grader": is_right, "batch_size": 4, "progress": False, "gates": []}
     summary = hf_copt.evaluate(model, rows, out, **fixed | SETTINGS | {"methods": []} | options)
     stored = [json.loads(line)["attempts"] for line in (out / "results.jsonl").read_text().splitlines()]
     return summary, table_of(out), stored
@@ -86,6 +93,7 @@ def real(plain=False, template=None, **options):
     model, tokenizer = babbler(plain)
     inputs = encode(tokenizer, QUESTIONS, **template or {})
     fixed = {"custom_generate": "copt", "tokenizer": tokenizer, "return_dict_in_generate": True}
+    fixed["logits_processor"] = model.pace
     return model.generate(**inputs, **fixed | SETTINGS | options).traces
 
 

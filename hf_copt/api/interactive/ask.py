@@ -11,7 +11,9 @@ from hf_copt.api.interactive.defaults import savings
 from hf_copt.api.interactive.document import DocumentTrace, Reading, check_document, document_options, with_document
 from hf_copt.api.interactive.live import LiveView
 from hf_copt.backends.on_transformers import TransformersBackend
-from hf_copt.common.prompting import Chat, ModelSource, split_options
+from hf_copt.backends.protocol import budget_of
+from hf_copt.common.prompting import Chat, ModelSource, prompt_ids, split_options
+from hf_copt.common.tokenising import tokenise
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.families import FORMATS
@@ -73,6 +75,8 @@ def chat(
         messages = [] if system is None else [{"role": "system", "content": system}]
         for turn, question in enumerate(questions):
             _check(question)
+            if document is not None:  # Only the document may exceed the model's positions.
+                tokenise(backend.tokenizer, question, backend.positions)
             content = with_document(document, question) if document and not turn else question
             messages.append({"role": "user", "content": content})
             trace = _reply(backend, messages, config, others, stream)
@@ -90,8 +94,11 @@ def _check(question: str) -> None:
 def _reply(
     backend: TransformersBackend, messages: Chat, config: CoptConfig, others: Mapping[str, Any], stream: TextIO | None
 ) -> CoptTrace:
-    inputs = backend.inputs([messages])
-    reading = Reading(backend, inputs["input_ids"][0].tolist(), stream)
+    if "document" in others:  # It is read in windows, and need not fit the model's positions.
+        prompt = prompt_ids(backend.vocabulary, messages, backend.template_args)
+    else:
+        prompt = backend.prompt_ids(messages)
+    reading = Reading(backend, prompt, stream)
     listeners: list[Callable[[Event], object]] = [reading]
     if stream is not None:
         in_force = backend.config(config.to_dict())
@@ -105,7 +112,19 @@ def _reply(
         for listener in listeners:
             listener(event)
 
-    trace = backend.traces(inputs, **config.to_dict(), **{**others, "on_event": on_event})[0]
+    arguments = {**config.to_dict(), **others, "on_event": on_event, "return_dict_in_generate": True}
+    if "max_length" not in others:
+        arguments["max_new_tokens"] = budget_of(others, backend.positions, len(prompt))
+    ids = torch.tensor([prompt], device=backend.device)
+    generate: Any = backend.model.generate
+    output = generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        custom_generate="copt",
+        tokenizer=backend.tokenizer,
+        **arguments,
+    )
+    trace: CoptTrace = output.traces[0]
     return DocumentTrace(**vars(trace), passages=reading.passages) if "document" in others else trace
 
 

@@ -82,6 +82,16 @@ class Problem:
         return str(_asking(self.messages)["content"])
 
 
+@dataclass(frozen=True)
+class Unreadable:
+    """A row that makes no problem, and the `reason`. The other fields are those of a `Problem`."""
+
+    index: int
+    id: str | int | float
+    place: str
+    reason: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
     """How rows become problems. docs/data.md describes each option."""
@@ -117,6 +127,17 @@ class DataOptions:
     @property
     def other_columns(self) -> list[str]:
         return [name for name in (self.answer_column, self.choices_column) if name]
+
+
+def read_row(index: int, record: Record, options: DataOptions) -> Problem | Unreadable:
+    try:
+        return read_problem(index, record, options)
+    except ValueError as error:
+        reason = str(error)
+    except RecursionError:
+        return Unreadable(index, index + 1, record.place, "the JSON is nested too deeply. Flatten the row.")
+    given = record.value if isinstance(record.value, Mapping) else {}
+    return Unreadable(index, _identity(given, index + 1), record.place, reason)
 
 
 def read_problem(index: int, record: Record, options: DataOptions) -> Problem:

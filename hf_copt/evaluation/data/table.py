@@ -18,7 +18,8 @@ from hf_copt.evaluation.data.problem import (
     SPARE_QUESTION_KEYS,
     DataOptions,
     Problem,
-    read_problem,
+    Unreadable,
+    read_row,
 )
 from hf_copt.evaluation.data.records import Data, open_records
 from hf_copt.evaluation.data.survey import Survey
@@ -26,6 +27,8 @@ from hf_copt.evaluation.data.survey import Survey
 
 class Problems:
     """The problems in `data`. Every row is checked at once, and read again on iteration: none is kept in memory.
+
+    A row that makes no problem is refused. If `lenient`, it is passed over instead, unless all rows are such.
 
     Attributes:
         source: The data's name.
@@ -36,8 +39,8 @@ class Problems:
         reading_cautions: As in `Survey`.
     """
 
-    def __init__(self, data: Data, options: DataOptions) -> None:
-        self._options = options
+    def __init__(self, data: Data, options: DataOptions, lenient: bool = False) -> None:
+        self._options, self._lenient = options, lenient
         self.source = Path(data).name if isinstance(data, str | os.PathLike) else "rows from Python"
         questions = _header_keys(options.question_columns) or (*QUESTION_KEYS, *SPARE_QUESTION_KEYS, *REQUEST_KEYS)
         others = (*_header_keys(options.other_columns), *ANSWER_KEYS, *SPARE_ANSWER_KEYS, *CHOICES_KEYS)
@@ -59,20 +62,24 @@ class Problems:
             self.count += 1
             survey.add(problem)
         if not self.count:
+            if isinstance(row := next(self.rows(), None), Unreadable):
+                raise ValueError(f"{row.place}: {row.reason}")
             raise ValueError("The data has no rows. Give a file with at least one question.")
         self.digest, self.columns_digest = digest.hexdigest(), columns.hexdigest()[:16]
         self.has_answers = True in places
         self.kind, self.reading_cautions = survey.kind, survey.reading_cautions(options)
 
     def __iter__(self) -> Iterator[Problem]:
+        for row in self.rows():
+            if isinstance(row, Problem):
+                yield row
+            elif not self._lenient:
+                raise ValueError(f"{row.place}: {row.reason}")
+
+    def rows(self) -> Iterator[Problem | Unreadable]:
         records = (record for record in self._records() if not blank(record.value))
         for index, record in enumerate(islice(records, self._options.limit)):
-            try:
-                yield read_problem(index, record, self._options)
-            except ValueError as error:
-                raise ValueError(f"{record.place}: {error}") from error
-            except RecursionError as error:
-                raise ValueError(f"{record.place}: the JSON is nested too deeply. Flatten the row.") from error
+            yield read_row(index, record, self._options)
 
 
 def _check_columns(problem: Problem, first: Problem) -> None:

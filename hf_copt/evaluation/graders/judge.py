@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hf_copt.backends.protocol import Backend
+from hf_copt.backends.protocol import Backend, fitting_prompt
 from hf_copt.core.formats.families import PLAIN
 from hf_copt.core.formats.turns import encode_self_check
 from hf_copt.evaluation.graders.grader import Pair
@@ -26,7 +26,6 @@ _ONE_TOKEN = {
     "tau_a": -math.inf,
     "show_draft": "never",
     "draft_max_new_tokens": 1,
-    "_role": "draft",
     "ensure_answer": False,
     "max_new_tokens": 64,
     "do_sample": False,
@@ -73,8 +72,9 @@ class Judge:
 
     def same(self, prompts: Sequence[str]) -> list[bool]:
         """The verdict on each of a batch of `judge_prompt`s."""
-        inputs = self._backend.inputs([[{"role": "user", "content": prompt}] for prompt in prompts])
-        traces = self._backend.traces(inputs, allowed_tokens=self._allowed, **self._options)
+        ids = [fitting_prompt(self._backend, [{"role": "user", "content": prompt}]) for prompt in prompts]
+        options = self._options | {"allowed_tokens": self._allowed, "max_running_rows": len(ids)}
+        traces = [trace for _, trace in sorted(self._backend.run(ids, options, "draft"))]
         picked = [next((token for token in reversed(t.raw_ids) if token in self._allowed), None) for t in traces]
         if None in picked:
             raise ValueError("the judge gave no verdict, as its positions ran out. Name another with --judge-model.")

@@ -21,7 +21,7 @@ from hf_copt.evaluation.measures.statistics import (
     saving,
 )
 from hf_copt.evaluation.runs.policy import Policy, Threshold, budget_key
-from hf_copt.evaluation.runs.settings import Settings
+from hf_copt.evaluation.runs.settings import DEFAULT_GATES, Settings
 from hf_copt.evaluation.runs.store import RUN_VERSION
 
 SWEEP_QUANTILES = (0.25, 0.5, 0.75, 0.9)
@@ -147,7 +147,8 @@ def _title(table: Table) -> str:
 
 def _rivals(drafts: Drafts, settings: Settings) -> list[str]:
     """The gates to set beside the one in force."""
-    wanted = settings.drafts_only or "logprob" in settings.methods or "logprob" in (settings.gates or ())
+    named = settings.gates != DEFAULT_GATES and "logprob" in (settings.gates or ())
+    wanted = settings.drafts_only or "logprob" in settings.methods or named
     return [gate for gate in drafts.scores if gate != drafts.gate and (wanted or gate != "logprob")]
 
 

@@ -1,4 +1,4 @@
-"""Generate, for one batch, the few replies from which every method's result can be put together."""
+"""Generate, for a group of problems, the few replies from which every method's result can be put together."""
 
 import math
 import re
@@ -10,9 +10,11 @@ from hf_copt.common.prompting import THINKING_SWITCHES, prompt_ids
 from hf_copt.core.formats.detection import prompt_state
 from hf_copt.core.gates import GATES
 from hf_copt.core.in_force import can_self_check
+from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
 from hf_copt.evaluation.runs.generating import UNSCORED, Attempt, Caller, exit_in_force, hides_draft
 from hf_copt.evaluation.runs.policy import budget_key, copt_key, thought_key
+from hf_copt.evaluation.runs.settings import DEFAULT_GATES
 from hf_copt.evaluation.runs.thoughts import Thoughts
 from hf_copt.evaluation.runs.timing import Cost, Timeline
 
@@ -41,17 +43,17 @@ def generate_rows(caller: Caller, exits: Sequence[float], thinking_off: bool) ->
         raise ValueError("the budget leaves no room to think. Raise --max-new-tokens.")
     # Thinking that never sees the draft is that of always thinking, so it is done once.
     shared = settings.drafts_only or hides_draft(config)
-    rejecting: dict[str, Any] = {
-        "tau_a": -math.inf,
-        "tau_r": settings.tau_r[0],
-        "_role": "draft" if shared else "reply",
-    }
+    role: Role = "draft" if shared else "reply"
+    rejecting: dict[str, Any] = {"tau_a": -math.inf, "tau_r": settings.tau_r[0]}
     rejecting["record_gates"] = [*_scored_gates(caller), *(config.record_gates or ())]
-    first = caller.generate(rejecting) if config.draft is not False else [_no_draft(caller)] * len(caller.prompts)
+    if config.draft is False:
+        first = [_no_draft(caller)] * len(caller.prompts)
+    else:
+        first = caller.generate(rejecting, role=role)
     rows = [_row(caller, at, *drafted) for at, drafted in enumerate(first)]
     drafts, traces = _whole(first), [trace for trace, _ in first]
     if config.judge_after and config.draft is not False:
-        traces = _add_whole_drafts(caller, rows, rejecting)
+        traces = _let_drafts_stand(caller, rows, rejecting)
     attempts = {copt_key(settings.tau_r[0]): dict(enumerate(drafts))}
     if not settings.drafts_only:
         thoughts = _thoughts(caller, rows, exits)
@@ -77,30 +79,26 @@ def _no_draft(caller: Caller) -> tuple[CoptTrace, Timeline]:
     return row.trace(), Timeline()
 
 
-def _add_whole_drafts(caller: Caller, rows: Sequence[Record], rejecting: Mapping[str, Any]) -> list[CoptTrace]:
-    """With `judge_after`, the drafts so far were cut at their verdicts. Let them stand, and judge them whole too."""
-    standing = caller.generate({**rejecting, "tau_a": math.inf})
-    judging = {"record_gates": None, "judge_after": caller.budget + 1, "give_up": caller.config.give_up or math.inf}
-    for at, (row, (whole, timeline)) in enumerate(zip(rows, caller.generate({**rejecting, **judging}), strict=True)):
-        trace, own = standing[at][0], _row(caller, at, *standing[at])
+def _let_drafts_stand(caller: Caller, rows: Sequence[Record], rejecting: Mapping[str, Any]) -> list[CoptTrace]:
+    """With `judge_after`, the drafts so far were cut at their verdicts. These go on to their ends."""
+    standing = caller.generate({**rejecting, "tau_a": math.inf}, role="draft")
+    for at, (row, (trace, timeline)) in enumerate(zip(rows, standing, strict=True)):
+        own = _row(caller, at, trace, timeline)
         row |= {name: own[name] for name in ("scores", "kappa_a", "draft_logprob")}
-        # No threshold rejects a score of -inf, and none accepts NaN.
-        score = -math.inf if whole.accepted else math.nan if whole.score is None else whole.score
-        cost = replace(timeline.whole(), tokens=whole.total_tokens + whole.side_tokens)
         row["attempts"] = {
             "draft": own["attempts"]["draft"] | {"completed": trace.completed},
             "rejected draft": row["attempts"]["draft"],
-            "whole draft": _fields(whole.draft, _finished(whole), cost) | {"score": str(score)},
         }
     return [trace for trace, _ in standing]
 
 
 def _scored_gates(caller: Caller) -> list[str]:
     """The built-in gates that score each draft, whichever is in force."""
-    if caller.settings.gates is not None:
-        return caller.settings.gates
+    gates = caller.settings.gates
+    if gates is not None and gates != DEFAULT_GATES:
+        return gates
     asks = can_self_check(caller.backend.vocabulary, caller.config)
-    return [name for name, gate in GATES.items() if asks or "self_check" not in gate.needs]
+    return [name for name in gates or GATES if asks or "self_check" not in GATES[name].needs]
 
 
 def _finished(trace: CoptTrace) -> bool:

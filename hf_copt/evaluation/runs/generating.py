@@ -1,4 +1,4 @@
-"""Call `generate` for a batch of problems, with a run's options and seed, and time its rows."""
+"""Run a group of problems, with a run's options and seed, and time its rows."""
 
 import math
 import warnings
@@ -8,14 +8,13 @@ from typing import Any, cast
 
 import torch
 
-from hf_copt.backends.protocol import Backend
-from hf_copt.common.prompting import default_budget
+from hf_copt.backends.protocol import Backend, budget_of
 from hf_copt.core.config import SELF_CHECK_OPTIONS, CoptConfig
 from hf_copt.core.events import Phase
 from hf_copt.core.formats.markers import Markers
 from hf_copt.core.rows.early_exit import exit_threshold
 from hf_copt.core.rows.row import Row
-from hf_copt.core.rows.rules import Rules
+from hf_copt.core.rows.rules import Role, Rules
 from hf_copt.core.rows.setup import make_row
 from hf_copt.core.trace import CoptTrace
 from hf_copt.evaluation.data import Problem
@@ -59,14 +58,15 @@ class Caller:
         backend: Backend,
         settings: Settings,
         config: CoptConfig,
+        slots: int,
         on_token: Callable[[Phase], None],
     ) -> None:
         self.problems, self.backend, self.settings, self.config = problems, backend, settings, config
         self.prompts = [backend.prompt_ids(problem.messages, problem.tools) for problem in problems]
-        self._on_token, self._generation = on_token, dict(settings.generation)
-        width, length = max(map(len, self.prompts)), self._generation.pop("max_length", None)
-        default = default_budget(backend.positions, width) if length is None else length - width
-        self.budget: int = self._generation.setdefault("max_new_tokens", default)
+        self.budget = budget_of(settings.generation, backend.positions, max(map(len, self.prompts)))
+        self._on_token = on_token
+        self._generation = settings.generation | {"max_new_tokens": self.budget, "max_running_rows": slots}
+        self._generation.pop("max_length", None)
         # What can be worked out afterwards is switched off, and the running score only recorded.
         swept = {"hedge": False, "early_exit": False, "give_up": math.inf, "calibrated_for": None}
         self._options: dict[str, Any] = config.to_dict() | swept
@@ -91,21 +91,25 @@ class Caller:
         return make_row(problem, prompt, rules, self.backend.positions - len(prompt))
 
     def generate(
-        self, options: Mapping[str, Any], prompts: Sequence[list[int]] | None = None, draw: int = 0
+        self,
+        options: Mapping[str, Any],
+        prompts: Sequence[list[int]] | None = None,
+        draw: int = 0,
+        role: Role = "reply",
     ) -> list[tuple[CoptTrace, Timeline]]:
         """Each row of a call, by default on the problems' prompts. `None` in `options` unsets one of the run's."""
-        traces, clock = self.clocked(options, self.prompts if prompts is None else prompts, draw)
+        traces, clock = self.clocked(options, self.prompts if prompts is None else prompts, draw, role)
         return list(zip(traces, clock.timelines(), strict=True))
 
     def clocked(
-        self, options: Mapping[str, Any], prompts: Sequence[list[int]], draw: int = 0
+        self, options: Mapping[str, Any], prompts: Sequence[list[int]], draw: int = 0, role: Role = "reply"
     ) -> tuple[list[CoptTrace], RowClock]:
-        merged = self._generation | self._options | dict(options)
+        clock = RowClock(self._on_token)
+        merged = self._generation | self._options | dict(options) | {"on_event": clock}
         given = {name: value for name, value in merged.items() if value is not None}
         torch.manual_seed(hash((self.settings.seed, self.problems[0].index, draw)) % 2**32)
-        clock = RowClock(len(prompts), self._on_token)
         with warnings.catch_warnings():
             # Some of these prompts are meant to be past the point of drafting.
             warnings.filterwarnings("ignore", "A prompt has closed thinking")
-            traces = self.backend.traces(self.backend.padded(prompts), **given, on_event=clock) if prompts else []
-        return traces, clock
+            traces = dict(self.backend.run(clock.admitting(prompts), given, role)) if prompts else {}
+        return [traces[index] for index in range(len(prompts))], clock

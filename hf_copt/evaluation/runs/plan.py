@@ -1,68 +1,36 @@
 """Check the arguments of `evaluate` or `calibrate`, and read the data, before any model is loaded."""
 
-import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from functools import cached_property, partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from hf_copt.backends.on_transformers import TransformersBackend
-from hf_copt.backends.on_vllm import vllm_loader
-from hf_copt.backends.protocol import Backend
-from hf_copt.common.defaults import DEFAULT_BATCH_SIZES, DEFAULT_MAX_NEW_TOKENS
+from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
 from hf_copt.common.functions import function_name
-from hf_copt.common.loading import load_tokenizer
 from hf_copt.common.prompting import ModelSource, split_options
 from hf_copt.common.terminal import printable
-from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import FUNCTION, GATES
 from hf_copt.core.share import is_share
 from hf_copt.core.validation import one_of, stored_threshold, whole_number
 from hf_copt.evaluation.data import DataOptions, Problems
 from hf_copt.evaluation.data.records import Data
 from hf_copt.evaluation.graders.grader import Grader, GradingFunction
-from hf_copt.evaluation.runs.fingerprint import files_stamp, hashed, identify_model
-from hf_copt.evaluation.runs.settings import METHODS, Settings, as_list, chosen_methods, deciding_arguments, thresholds
+from hf_copt.evaluation.runs.fingerprint import identify_model
+from hf_copt.evaluation.runs.settings import (
+    DEFAULT_GATES,
+    DEFAULT_METHODS,
+    Settings,
+    as_list,
+    chosen_methods,
+    thresholds,
+)
+from hf_copt.evaluation.runs.source import Loading, Source
+from hf_copt.evaluation.runs.store import RunFolder
 from hf_copt.evaluation.runs.workers import Workers
-
-
-@dataclass(frozen=True)
-class Source:
-    """A model that is loaded when it is first needed. `name` is its Hub name or folder, unless it came loaded."""
-
-    name: str | None
-    tokenizer: PreTrainedTokenizerBase | None
-    load: Callable[[], Backend]
-    trust_remote_code: bool
-    engine_args: Mapping[str, Any] | None = None
-
-    @cached_property
-    def backend(self) -> Backend:
-        return self.load()
-
-    @cached_property
-    def _vocabulary(self) -> Vocabulary:
-        if self.tokenizer is None and self.name is not None and "backend" not in vars(self):
-            return Vocabulary(load_tokenizer(self.name, self.trust_remote_code))
-        return self.backend.vocabulary if self.tokenizer is None else Vocabulary(self.tokenizer)
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without loading any weights."""
-        return self._vocabulary.decode(ids)
-
-    def stamp(self) -> str | None:
-        """A hash that stays the same while the model's files and the way it is loaded do. `None` without files."""
-        files = self.name and files_stamp(self.name)
-        given = self.tokenizer and [getattr(self.tokenizer, "chat_template", None), self.tokenizer.get_vocab()]
-        return files and hashed([files, given, *([self.engine_args] if self.engine_args else [])])
-
-    def release(self) -> None:
-        vars(self).pop("backend", None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,9 +66,15 @@ class RunPlan:
             warnings.warn(printable(message), stacklevel=2)
 
 
+def take_data_options(options: dict[str, Any]) -> DataOptions:
+    """Remove from `options` those that say how the data is read."""
+    return DataOptions(**{each.name: options.pop(each.name) for each in fields(DataOptions) if each.name in options})
+
+
 def prepare(
     model: ModelSource,
     data: Data,
+    folder: RunFolder,
     *,
     methods: Iterable[str] | None = None,
     gates: Iterable[str] | None = None,
@@ -123,13 +97,12 @@ def prepare(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> RunPlan:
-    """Check the arguments of `evaluate` or `calibrate`. `options` are the fields of `DataOptions`, and `generate`'s."""
-    reading = DataOptions(
-        **{field.name: options.pop(field.name) for field in fields(DataOptions) if field.name in options}
-    )
-    one_of("backend", backend, DEFAULT_BATCH_SIZES)
-    if engine_args is not None and backend != "vllm":
-        raise ValueError("--engine-args has no effect without --backend vllm. Add that.")
+    """Check the arguments of `evaluate` or `calibrate`. `options` are the fields of `DataOptions`, and `generate`'s.
+
+    Where `methods` or `gates` are not given, those of a used `folder` hold.
+    """
+    reading = take_data_options(options)
+    loading = Loading(backend, engine_args, device, dtype, trust_remote_code)
     config, generation = split_options(options)
     copt = config.to_dict()
     tau_a, preset_tau_r = copt.pop("tau_a", None), copt.pop("tau_r", None)
@@ -143,7 +116,11 @@ def prepare(
         one_of("gates", gate, GATES)
     if drafts_only and (methods is not None or tau_r is not None):
         raise ValueError("--methods and --tau-r need thinking. Leave them out, or leave out --drafts-only.")
-    chosen = [] if drafts_only else chosen_methods(METHODS if methods is None else methods)
+    used = folder.settings() if folder.exists() and folder.has_results() else None
+    if methods is None:
+        methods = used.methods if used else DEFAULT_METHODS
+    chosen = [] if drafts_only else chosen_methods(methods)
+    default_gates = used.gates if used else DEFAULT_GATES
     budgets = [whole_number("thinking_budgets", budget, 0) for budget in as_list(thinking_budgets)]
     if budgets and "budget" not in chosen:
         raise ValueError("--thinking-budgets has no effect without the method `budget`. Add that to --methods.")
@@ -174,41 +151,27 @@ def prepare(
         copt=copt,
         generation=generation,
         seed=seed,
-        gates=None if gates is None else [gate for gate in GATES if gate in as_list(gates)],
+        gates=default_gates if gates is None else [gate for gate in GATES if gate in as_list(gates)],
         gate_function=function_name(function) if callable(function) else None,
         drafts_only=drafts_only,
         backend=backend,
-        engine_args=deciding_arguments(engine_args or {}) if backend == "vllm" else None,
+        engine_args=loading.deciding_args,
     )
     workers = Workers.join(device)
 
-    def source(model: ModelSource, tokenizer: Any, template_args: Any, device: str, dtype: str) -> Source:
-        name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
-        how = (device if name is None else workers.device, dtype, trust_remote_code)
-        load = partial(TransformersBackend.open, model, tokenizer, template_args, *how)
-        return Source(name, tokenizer, load, trust_remote_code)
-
-    evaluated = source(model, tokenizer, template_args, device, dtype)
-    if backend == "vllm":
-        if evaluated.name is None or tokenizer is not None or device != "auto" or workers.count > 1:
-            raise ValueError(
-                "With --backend vllm, give the model by name, and leave out `tokenizer`, --device and accelerate. For "
-                """several GPUs, pass --engine-args '{"tensor_parallel_size": 2}'."""
-            )
-        loading = {"dtype": dtype, "trust_remote_code": trust_remote_code, "engine_args": engine_args or {}}
-        load = vllm_loader(evaluated.name, template_args or {}, given, settings.gates, generation, **loading)
-        evaluated = replace(evaluated, load=load, engine_args=settings.engine_args)
+    scored = None if settings.gates == DEFAULT_GATES else settings.gates  # Gates are compared by their exact scores.
+    judge = Loading(trust_remote_code=trust_remote_code)
     return RunPlan(
         problems=problems,
         grader=grading,
         settings=settings,
-        model=evaluated,
-        judge=None if judge_model is None else source(judge_model, None, None, "auto", "auto"),
+        model=loading.source(model, tokenizer, settings.template_args, workers, given, generation, scored),
+        judge=None if judge_model is None else judge.source(judge_model, None, {}, workers, {}, {}),
         copt=given,
         tau_a=None if tau_a is None else float(tau_a),
         calibrated_for=calibrated_for,
         cautions=problems.reading_cautions,
-        batch_size=whole_number("batch_size", DEFAULT_BATCH_SIZES[backend] if batch_size is None else batch_size, 1),
+        batch_size=loading.slots(batch_size),
         progress=progress,
         trust_remote_code=trust_remote_code,
         workers=workers,

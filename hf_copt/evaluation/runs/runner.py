@@ -1,5 +1,6 @@
-"""Fill a run's folder with results: resume, share out the batches, and shrink them when memory runs out."""
+"""Fill a run's folder with results: resume, share out groups of problems, and run fewer when memory runs out."""
 
+import math
 import platform
 from collections.abc import Callable, Container, Iterator, Sequence
 from itertools import groupby
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf_copt.backends.protocol import Backend, check_length
+from hf_copt.backends.protocol import Backend, fitting_prompt
 from hf_copt.core.calibrated import warn_of_other_use
 from hf_copt.core.config import CoptConfig, gate_name, is_on
 from hf_copt.core.validation import stored_threshold
@@ -17,12 +18,15 @@ from hf_copt.evaluation.runs.fingerprint import changed_parts, fingerprint
 from hf_copt.evaluation.runs.generating import Caller, exit_in_force, hides_draft
 from hf_copt.evaluation.runs.grading import grade
 from hf_copt.evaluation.runs.judging import check_judge
-from hf_copt.evaluation.runs.memory import Shrinking
+from hf_copt.evaluation.runs.memory import Shrinking, group_size
 from hf_copt.evaluation.runs.plan import RunPlan
 from hf_copt.evaluation.runs.progress import Progress
 from hf_copt.evaluation.runs.store import RUN_VERSION, RunFolder, versions
 
 EXIT_THRESHOLDS = (0.2, 0.5, 0.8)  # beside the default one
+# How many times a group of problems fills the slots. Slots stand idle only at a group's end, but a kill loses the
+# group, and on a CPU one round can take many minutes. vLLM's default batch is far larger than what it runs at once.
+ROUNDS = {"cpu": 2, "accelerator": 8, "vllm": 1}
 STANDARDS = {
     "answers": "the data's answers",
     "thinking": "the model's own thinking, as there are no answers (--answer-column names a column of them)",
@@ -90,7 +94,7 @@ def _check_prompts(plan: RunPlan) -> None:
     """Find a prompt that the model cannot take now, and not after hours."""
     for problem in plan.problems:
         try:
-            check_length(plan.model.backend, plan.model.backend.prompt_ids(problem.messages, problem.tools))
+            fitting_prompt(plan.model.backend, problem.messages, problem.tools)
         except ValueError as error:
             raise ValueError(f"{problem.place}: {error}") from error
 
@@ -103,8 +107,7 @@ def _generate(plan: RunPlan, folder: RunFolder) -> None:
         plan.say(f"{folder.path} has {len(done)} of them already.")
         if len(done) < settings.prompts and folder.description()["versions"] != versions():
             plan.say(f"Those were made with other versions: {folder.description()['versions']}.")
-    share = [index for index in range(settings.prompts) if index // plan.batch_size % workers.count == workers.rank]
-    if remaining := sum(index not in done for index in share):
+    if len(done) < settings.prompts:
         config = plan.model.backend.config(plan.copt, advise=False)
         _check_options(plan, config)
         _check_prompts(plan)
@@ -112,7 +115,9 @@ def _generate(plan: RunPlan, folder: RunFolder) -> None:
             if done and "fingerprint" in folder.description() and plan.model.name is not None:
                 _check_model(plan, folder)  # Loading may have fetched a newer revision.
             _start(plan, folder, config)
-        progress = Progress(plan, len(share), len(share) - remaining)
+        size = _group_size(plan)
+        share = [index for index in range(settings.prompts) if index // size % workers.count == workers.rank]
+        progress = Progress(plan, len(share), sum(index in done for index in share))
         with progress.bar:
             for rows in _results(plan, config, done, progress, "thinking_off" in folder.description()):
                 folder.append(workers.rank, rows)
@@ -120,22 +125,35 @@ def _generate(plan: RunPlan, folder: RunFolder) -> None:
     workers.wait()
 
 
+def _rounds(plan: RunPlan) -> int:
+    if plan.settings.backend == "vllm":
+        return ROUNDS["vllm"]
+    return ROUNDS["cpu" if plan.model.backend.device.type == "cpu" else "accelerator"]
+
+
+def _group_size(plan: RunPlan) -> int:
+    """The groups are as even as they can be, and every process gets as many."""
+    prompts, processes = plan.settings.prompts, plan.workers.count
+    each = math.ceil(prompts / (processes * group_size(plan.batch_size, _rounds(plan))))
+    return math.ceil(prompts / (processes * each))
+
+
 def _results(
     plan: RunPlan, config: CoptConfig, done: Container[int], progress: Progress, thinking_off: bool
 ) -> Iterator[list[dict[str, Any]]]:
-    """Batches are cut by the rows' indices, so a sampled row is the same after a resume and in any process."""
-    batches = Shrinking(plan.batch_size, plan.say)
+    """Groups are cut and seeded by the rows' indices, so a sampled row is the same after a resume."""
+    size, shrinking = _group_size(plan), Shrinking(plan.batch_size, plan.say, _rounds(plan))
 
-    def generate(batch: Sequence[Problem]) -> list[dict[str, Any]]:
-        if not (missing := sum(problem.index not in done for problem in batch)):
+    def generate(group: Sequence[Problem]) -> list[dict[str, Any]]:
+        if not (missing := sum(problem.index not in done for problem in group)):
             return []
         progress.start_batch(missing)
-        caller = Caller(batch, plan.model.backend, plan.settings, config, progress.count_token)
+        caller = Caller(group, plan.model.backend, plan.settings, config, shrinking.slots, progress.count_token)
         return [row for row in generate_rows(caller, _exits(config), thinking_off) if row["index"] not in done]
 
-    for number, group in groupby(plan.problems, lambda problem: problem.index // plan.batch_size):
+    for number, group in groupby(plan.problems, lambda problem: problem.index // size):
         if number % plan.workers.count == plan.workers.rank:
-            yield from filter(None, batches.run(generate, list(group)))
+            yield from filter(None, shrinking.run(generate, list(group)))
 
 
 def _hardware(backend: Backend, plan: RunPlan) -> dict[str, Any]:

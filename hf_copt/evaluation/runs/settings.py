@@ -3,13 +3,17 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from hf_copt.core.gates import GATES
 from hf_copt.core.validation import one_of, threshold, whole_number
 from hf_copt.evaluation.runs.policy import Threshold
 
 METHODS = ("never", "always", "budget", "copt", "agreement", "logprob")
+# A second draft and a replay on soft embeddings are paid for only when they are asked for.
+DEFAULT_METHODS = [method for method in METHODS if method != "agreement"]
+DEFAULT_GATES = [name for name, gate in GATES.items() if "soft" not in gate.needs]
 # Arguments of vLLM that say where and how fast it runs. Any other may change a reply.
 _PLACEMENT = re.compile(
     r"\w+_parallel_size|gpu_memory_utilization|kv_cache_memory_bytes|cpu_offload_gb|swap_space|block_size|enforce_eager"
@@ -28,7 +32,8 @@ class Settings:
         standard: What a reply is graded against: the data's `answers`, or the answer of always `thinking`.
         tau_r: Each value with which a rejected draft is thought about. `None` is the model's own or the default.
         copt, generation: CopT's options other than the thresholds, and the other arguments of `generate`.
-        gates: The gates that score each draft beside the one in force. `None` is all that the model can use.
+        gates: The gates that score each draft beside the one in force. `None`, the default before format 4, is all.
+            Either default leaves out those that the model cannot use.
         gate_function: If the gate in force is a function, a name that changes with its code.
         drafts_only: Whether nothing thinks. Without answers, nothing is graded either, and `standard` is `none`.
         engine_args: Those of vLLM that may change a reply. Before format 4 they were not stored.
@@ -57,13 +62,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         whole_number("seed", self.seed, 0)
-        for name, value in (self.generation | self.template_args).items():
-            try:
-                json.dumps(value, allow_nan=False)
-            except (TypeError, ValueError) as error:
-                raise ValueError(f"`{name}` cannot be stored with the run ({error}). Give a JSON value.") from error
-        if self.generation.get("num_return_sequences", 1) != 1:
-            raise ValueError("A run has one reply a prompt. Leave out `num_return_sequences`, and vary `seed`.")
+        check_storable(self.generation, self.template_args)
 
     def differences(self, stored: "Settings") -> list[str]:
         """One phrase for each setting with which `stored` would generate other replies."""
@@ -74,12 +73,30 @@ class Settings:
             theirs["gate_function"] = ours["gate_function"]  # Format 2 had no hash of the function's objects.
         if theirs["engine_args"] is None:  # The model's fingerprint is then all that can tell.
             theirs["engine_args"] = ours["engine_args"]
-        hashed = {"data": "the prompts or answers differ", "weights": "the model's weights differ"}
-        return [
-            hashed.get(name, f"{name} was {theirs[name]!r} and is now {ours[name]!r}")
-            for name in asdict(self)
-            if theirs[name] != ours[name] and name not in ("grader", "answer_regex")
-        ]
+        return differences(theirs, {name: ours[name] for name in ours if name not in ("grader", "answer_regex")})
+
+
+def check_storable(generation: Mapping[str, Any], template_args: Mapping[str, Any]) -> None:
+    """Refuse arguments with which a run could not be stored, a reply for each prompt, and resumed."""
+    for name, value in {**generation, **template_args}.items():
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"`{name}` cannot be stored with the run ({error}). Give a JSON value.") from error
+    if generation.get("num_return_sequences", 1) != 1:
+        raise ValueError("A run has one reply a prompt. Leave out `num_return_sequences`, and vary `seed`.")
+    if "max_running_rows" in generation:
+        raise ValueError("Here `batch_size` is the number of running rows. Pass that in place of `max_running_rows`.")
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """One phrase for each of the `wanted` settings that is not as `stored`, once it has been through JSON."""
+    hashed = {"data": "the prompts or answers differ", "weights": "the model's weights differ"}
+    return [
+        hashed.get(name, f"{name} was {stored[name]!r} and is now {value!r}")
+        for name, value in json.loads(json.dumps(wanted)).items()
+        if stored[name] != value
+    ]
 
 
 def deciding_arguments(engine_args: Mapping[str, Any]) -> dict[str, Any]:

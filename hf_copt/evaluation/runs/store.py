@@ -8,16 +8,14 @@ import json
 import os
 import platform
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from hf_copt import __version__
-from hf_copt.common.writing import append, replacing
+from hf_copt.common.writing import append, locked, replacing
 from hf_copt.evaluation.runs.settings import Settings
 
 RUN_VERSION = 4
@@ -49,21 +47,9 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder, and keep other commands out of it. The lock ends with the process, however that ends."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise ValueError(
-                f"Another command is writing to {self.path}. Wait for it, or use another folder."
-            ) from error
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        """Create the folder, and keep other commands out of it."""
+        return locked(self.path / ".lock", self.path)
 
     def exists(self) -> bool:
         return (self.path / RUN_FILE).is_file()

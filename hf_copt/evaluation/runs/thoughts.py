@@ -27,8 +27,8 @@ class Thoughts:
         longest = {"early_exit": math.inf if asks else False, "min_answer_tokens": caller.answer_reserve(0)}
         self._traces, clock = caller.clocked(THINK | longest, caller.prompts)
         self._asking = clock.timelines()
-        # A side pass holds up the whole batch, and must not be charged to a method that makes none.
-        self._quiet = clock.timelines({step for at in range(len(self._traces)) for step, _ in self.side_passes(at)})
+        # A side pass holds up every running row, and must not be charged to a method that makes none.
+        self._quiet = clock.timelines((at, step) for at in range(len(self._traces)) for step, _ in self.side_passes(at))
         self._answers: dict[tuple[int, ...], tuple[CoptTrace, Timeline]] = {}
 
     def side_passes(self, problem: int) -> list[tuple[int, int]]:
@@ -70,8 +70,8 @@ class Thoughts:
         markers = self._caller.markers
         options = {"thinking_format": replace(markers.format, before_close=""), "max_thinking_tokens": 0}
         prompts = [list(self._context(row)[: -len(markers.close + markers.after_close)]) for row in rows]
-        traces, clock = self._caller.clocked(THINK | options | {"_role": "thought"}, prompts, 2 + len(self._answers))
-        timelines = clock.timelines(delayed=[0])  # A real call would not prefill the thought.
+        traces, clock = self._caller.clocked(THINK | options, prompts, 2 + len(self._answers), role="thought")
+        timelines = clock.timelines((at, 0) for at in range(len(rows)))  # A real call would not prefill the thought.
         self._answers |= zip(map(self._context, rows), zip(traces, timelines, strict=True), strict=True)
 
     def _reply(self, row: Row) -> Attempt:

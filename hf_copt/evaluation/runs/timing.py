@@ -1,8 +1,9 @@
-"""Time the rows of a batch: how long each was waited for, and its share of the batch's time."""
+"""Time the rows of a call: how long each was waited for once it had a slot, and its share of the call's time."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,7 @@ clock = time.perf_counter
 
 @dataclass(frozen=True)
 class Cost:
-    """What an attempt took, as results.jsonl has it. `seconds` is its share of the batch's time; the rest are waits."""
+    """What an attempt took, as results.jsonl has it. `seconds` is its share of the call's time; the rest are waits."""
 
     tokens: int
     steps: int
@@ -29,12 +30,12 @@ class Cost:
 
 @dataclass
 class Timeline:
-    """One row's moments, in seconds from the start of its batch.
+    """One row's moments, in seconds from when it was given a slot.
 
     Attributes:
         moments: Those of the tokens of its raw stream.
         starts, ends: Where in that stream each phase has its tokens that are not markers.
-        share: What the row has used of the batch's time by a moment.
+        share: What the row has used of the call's time by a moment.
     """
 
     moments: list[float] = field(default_factory=list)
@@ -59,9 +60,17 @@ class Timeline:
 class RowClock:
     """An `on_event=` callback that notes each row's `Timeline`, and tells `on_token` of each token's phase."""
 
-    def __init__(self, rows: int, on_token: Callable[[Phase], None]) -> None:
+    def __init__(self, on_token: Callable[[Phase], None]) -> None:
         self._start, self._on_token = clock(), on_token
-        self._rows = [Timeline() for _ in range(rows)]
+        self._admitted: list[float] = []
+        self._rows: list[Timeline] = []  # with moments from the start of the call
+
+    def admitting(self, prompts: Iterable[Sequence[int]]) -> Iterator[Sequence[int]]:
+        """The same prompts. A back end reads each when it has a slot for it, and that starts the row's time."""
+        for prompt in prompts:
+            self._admitted.append(now := clock() - self._start)
+            self._rows.append(Timeline(verdict=now))
+            yield prompt
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, VerdictEvent):
@@ -74,23 +83,59 @@ class RowClock:
             row.moments.append(clock() - self._start)
             self._on_token(event.phase)
 
-    def timelines(self, delayed: Collection[int] = ()) -> list[Timeline]:
-        """The tokens at the indices `delayed` waited for work that is not to count, and get the others' mean time."""
-        rows = [replace(row, moments=_evened(row.moments, delayed)) for row in self._rows]
-        share = sharing([max([row.verdict, *row.moments[-1:]]) for row in rows])
-        return [replace(row, share=share) for row in rows]
+    def timelines(self, delayed: Iterable[tuple[int, int]] = ()) -> list[Timeline]:
+        """Each row's timeline.
+
+        Args:
+            delayed: The row and the index of each token that waited for work that is not to count. That held up every
+                running row, so for all of them the wait is cut to the mean time of the other tokens.
+        """
+        marks = [[start, *row.moments] for start, row in zip(self._admitted, self._rows, strict=True)]
+        even = _evening(marks, [(row, at) for row, at in delayed if at + 1 < len(marks[row])])
+        times = [even([row.verdict, *own]) for row, own in zip(self._rows, marks, strict=True)]
+        used = sharing([own[1] for own in times], [max(own) for own in times])
+        return [
+            replace(
+                row,
+                moments=[moment - start for moment in moments],
+                verdict=verdict - start,
+                share=partial(_since, used, start),
+            )
+            for row, (verdict, start, *moments) in zip(self._rows, times, strict=True)
+        ]
 
 
-def _evened(moments: list[float], delayed: Collection[int]) -> list[float]:
-    gaps, late = np.diff([0.0, *moments]), np.isin(np.arange(len(moments)), list(delayed))
-    ordinary = gaps[1:][~late[1:]]  # The first token waits for the prefill.
-    if not late.any() or not len(ordinary):
-        return moments
-    return [float(moment) for moment in np.cumsum(np.where(late, ordinary.mean(), gaps))]
+def _since(used: Callable[[float], float], start: float, moment: float) -> float:
+    return used(start + moment) - used(start)
 
 
-def sharing(ends: Sequence[float]) -> Callable[[float], float]:
-    """What a row has used by a moment, if every instant is split evenly among the rows yet to end."""
-    edges = np.array([0.0, *sorted(ends)])
-    used = np.cumsum([0.0, *(np.diff(edges) / np.arange(len(ends), 0, -1))])
+def _evening(marks: list[list[float]], delayed: list[tuple[int, int]]) -> Callable[[list[float]], list[float]]:
+    """Moments as they would be without the delays. `marks` has each row's admission, and then its tokens' moments."""
+    if not delayed:
+        return list
+    edges = np.unique(np.concatenate(marks))
+    waits = [np.searchsorted(edges, marks[row][at : at + 2]) for row, at in delayed]
+    late = np.zeros(len(edges))  # whether the time just before each edge is part of a delay
+    for first, last in waits:
+        late[first + 1 : last + 1] = 1
+    # A first token waits for the prefill, and is no ordinary one.
+    late_before = np.cumsum(late)
+    ordinary = np.concatenate(
+        [np.diff(own[1:])[np.diff(late_before[np.searchsorted(edges, own[1:])]) == 0] for own in marks]
+    )
+    if not len(ordinary):
+        return list
+    pace, mean = np.ones(len(edges)), ordinary.mean()
+    for first, last in waits:
+        if (wait := edges[last] - edges[first]) > mean:
+            pace[first + 1 : last + 1] = np.minimum(pace[first + 1 : last + 1], mean / wait)
+    saved = np.cumsum(np.diff(edges, prepend=edges[0]) * (1 - pace))
+    return lambda moments: [float(moment) for moment in moments - np.interp(moments, edges, saved)]
+
+
+def sharing(starts: Sequence[float], ends: Sequence[float]) -> Callable[[float], float]:
+    """What one slot has used by a moment, if every instant is split evenly among the rows that are running."""
+    edges = np.unique([0.0, *starts, *ends])
+    running = np.searchsorted(sorted(starts), edges[:-1], "right") - np.searchsorted(sorted(ends), edges[:-1], "right")
+    used = np.cumsum([0.0, *(np.diff(edges) / np.maximum(running, 1))])
     return lambda moment: float(np.interp(moment, edges, used))

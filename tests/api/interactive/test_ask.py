@@ -10,6 +10,7 @@ import pytest
 from scripted import byte_tokenizer
 from slow_reference import assert_same
 from testbed import EASY, HARD, MODELS, OPTIONS, load, run
+from transformers import GenerationMixin
 
 import hf_copt
 from hf_copt.api.interactive.live import LiveView
@@ -85,10 +86,14 @@ def test_chat_passes_on_answers_but_no_thinking(monkeypatch, capsys):
 
 @pytest.mark.parametrize(("flags", "kept"), [([], 1), (["--no-prompt-cache"], 0)])
 def test_chat_keeps_one_prompt_cache_unless_told_not_to(flags, kept, monkeypatch):
-    caches, traces = [], TransformersBackend.traces
-    monkeypatch.setattr(
-        TransformersBackend, "traces", lambda *a, **k: caches.append(k.get("prompt_cache")) or traces(*a, **k)
-    )
+    caches, generate = [], GenerationMixin.generate
+
+    def spy(*args, **options):
+        if options.get("custom_generate") == "copt":
+            caches.append(options.get("prompt_cache"))
+        return generate(*args, **options)
+
+    monkeypatch.setattr(GenerationMixin, "generate", spy)
     monkeypatch.setattr("sys.stdin", io.StringIO(f"{EASY}\n{EASY}\n"))
     assert main(["chat", "--json", *FLAGS, "--max-new-tokens", "40", *flags]) == 0
     assert len(caches) == 2 and len(set(caches) - {None}) == kept
@@ -150,7 +155,7 @@ sys.exit(hf_copt_command.main())"""
 def test_a_model_without_a_template_takes_one_bare_question():
     backend = TransformersBackend.open(MODELS / "qwen3", None, None, "cpu", "auto", False)
     backend.tokenizer.chat_template = None
-    assert backend.prompt([{"role": "user", "content": EASY}]) == EASY + "\n"
+    assert backend.prompt_ids([{"role": "user", "content": EASY}]) == backend.tokenizer.encode(EASY + "\n")
     with pytest.raises(ValueError, match="no chat template"):
         hf_copt.ask(EASY, backend.model, tokenizer=backend.tokenizer, system="Be brief.")
 

@@ -3,11 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from hf_copt import TokenEvent, VerdictEvent
 from hf_copt.evaluation.calibration.risk import cheapest_threshold
 from hf_copt.evaluation.measures import statistics
-from hf_copt.evaluation.runs import timing
-from hf_copt.evaluation.runs.timing import Cost, RowClock, sharing
 
 
 def test_wilson_interval_of_a_textbook_case():
@@ -67,21 +64,5 @@ def test_the_threshold_is_the_cheapest_certified_one():
         assert savings[accepted].sum() == pytest.approx(best)
 
 
-def test_rows_share_each_instant_of_a_batch():
-    assert list(map(sharing(ends=[1, 4, 2]), [1, 4, 2])) == pytest.approx([1 / 3, 1 / 3 + 1 / 2 + 2, 1 / 3 + 1 / 2])
-
-
-def test_a_reply_is_first_seen_at_its_verdict_or_after_its_thinking(monkeypatch):
-    monkeypatch.setattr(timing, "clock", iter(range(100)).__next__)
-    clock = RowClock(1, lambda phase: None)
-    for phase, marker in (("draft", True), ("draft", False), ("draft", False)):
-        clock(TokenEvent(0, phase, 0, marker, True))
-    clock(VerdictEvent(0, False, "score", 1.0))
-    for phase, marker in (("thinking", False), ("answer", True), ("answer", False), ("answer", False)):
-        clock(TokenEvent(0, phase, 0, marker, True))
-    (timeline,) = clock.timelines()
-    assert timeline.until(3, judged=True) == Cost(3, 3, 4, 4, 4)
-    assert (timeline.whole(), timeline.whole("draft").first_token_seconds) == (Cost(7, 7, 8, 8, 7), 2)
-    assert timeline.until(3, judged=True).then(timeline.whole()) == Cost(10, 10, 12, 12, 11)
-    assert clock.timelines(delayed=[3])[0].moments == [1, 2, 3, 4, 5, 6, 7]
+def test_percentiles():
     assert statistics.percentiles(np.arange(1.0, 101)) == {"mean": 50.5, "median": 50.5, "p95": 95}
