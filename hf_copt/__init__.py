@@ -29,6 +29,7 @@ if not getattr(sys.modules.get("hf_copt_command"), "reading_flags", False):
 _COMMANDS = {
     "ask": "hf_copt.api.interactive.ask",
     "chat": "hf_copt.api.interactive.ask",
+    "batch": "hf_copt.batching.job",
     "evaluate": "hf_copt.evaluation.evaluating",
     "calibrate": "hf_copt.evaluation.calibrating",
     "generate_vllm": "hf_copt.serving.offline",
@@ -39,6 +40,7 @@ _COMMANDS = {
 }
 if TYPE_CHECKING:
     from hf_copt.api.interactive.ask import ask, chat
+    from hf_copt.batching.job import batch
     from hf_copt.benchmarks.run import bench
     from hf_copt.evaluation.calibrating import calibrate
     from hf_copt.evaluation.evaluating import evaluate
@@ -75,6 +77,7 @@ __all__ = [
     "WindowEvent",
     "ask",
     "attach_recipe",
+    "batch",
     "bench",
     "build_recipe",
     "cache_memory_bytes",

@@ -15,6 +15,7 @@ from hf_copt.common.terminal import printable
 COMMANDS = {
     "ask": "answer one question, showing the draft, the verdict and the thinking",
     "chat": "hold a conversation",
+    "batch": "answer every prompt in a file, and go on after an interruption",
     "eval": "compare CopT with thinking always, never, or by other gates, on your prompts",
     "calibrate": "choose the gate and tau_a for your prompts, by a bound on the risk or a share that thinks",
     "serve": "start vLLM's server, with CopT behind its chat, responses and messages routes",

@@ -1,0 +1,1 @@
+"""`hf-copt batch`: answer a file of prompts, into a file of replies."""
