@@ -47,7 +47,8 @@ def read_label(text: str) -> Label:
     text = re.sub(" +", " ", text).replace("^ ", "^")
     for phrase, word in _PHRASES.items():
         text = re.sub(rf" {phrase}\b", f" {word}", text)
-    words, position = [], 0
+    words: list[str] = []
+    position = 0
     while (token := _TOKEN.match(text, position)) and len(words) < MAX_WORDS:
         position = token.end()
         is_inch = token[1] == "in" and not re.match(r" \w", text[position:])

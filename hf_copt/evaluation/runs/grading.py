@@ -27,7 +27,8 @@ def grade(plan: RunPlan, folder: RunFolder) -> None:
     run, settings = folder.description(), plan.settings
     grader = {"grader": settings.grader, "answer_regex": settings.answer_regex}
     guessed = plan.grader is not None and plan.grader.guessed
-    wanted = {**grader, "revision": GRADING_REVISION, "guessed": guessed, "columns": plan.problems.columns_digest}
+    wanted: dict[str, Any] = {**grader, "revision": GRADING_REVISION, "guessed": guessed}
+    wanted["columns"] = plan.problems.columns_digest
     before = run.get("graded_by") or {}
     is_function = plan.grader is not None and plan.grader.function is not None
     changed = before != wanted | {"judge": before.get("judge") and identify_judge(plan)}
