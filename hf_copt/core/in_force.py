@@ -14,10 +14,10 @@ from hf_copt.core.presets import AUTO, Model, model_preset
 def config_for(
     model_name: str, vocabulary: Vocabulary, places: Sequence[Any], stored: Sequence[Any] = (), advise: bool = True
 ) -> CoptConfig:
-    """`options_in_force` for vLLM and evaluation, which look no tokens up, and take `hedge="auto"` as True."""
+    """`options_in_force` for vLLM and evaluation, which look no tokens up. A run times all its methods alike."""
     options = options_in_force(model_name, vocabulary, places, stored, advise).to_dict()
     options.pop("auto_lookup", None)
-    return resolve_config(options, {"hedge": True} if options.get("hedge") == AUTO else None)
+    return resolve_config(options)
 
 
 def options_in_force(
