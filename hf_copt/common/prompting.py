@@ -11,11 +11,11 @@ from transformers import PreTrainedModel
 from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
 from hf_copt.common.tokenising import tokenise
 from hf_copt.core.config import OPTION_NAMES, CoptConfig, resolve_config
+from hf_copt.core.formats.vocabulary import THINKING_SWITCHES as THINKING_SWITCHES
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.validation import whole_number
 
 STOCK_SAMPLING = {"top_k": 50}  # what transformers applies where neither the model nor the call says
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # chat templates take one or the other
 
 Chat = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
@@ -98,8 +98,9 @@ def prompt_ids(
                 "turns. Use its instruct version for those."
             )
         return tokenise(vocabulary.tokenizer, chat[0]["content"] + "\n", positions, add_special_tokens=True)
+    thinks = next((template_args[name] for name in THINKING_SWITCHES if name in template_args), True)
     # mistral-common has its chat format in code, and takes no arguments for it.
-    arguments: dict[str, Any] = {"enable_thinking": True, **template_args} if template else {}
+    arguments: dict[str, Any] = {**dict.fromkeys(THINKING_SWITCHES, thinks), **template_args} if template else {}
     if tools:
         arguments["tools"] = list(tools)
     messages = [_as_template_takes(message, template) for message in chat]

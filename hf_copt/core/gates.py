@@ -14,6 +14,7 @@ FUNCTION = "function"  # the name, in traces and files, of any gate that is a us
 # In the mixed gate, entropy multiplies the odds of "No" by `(entropy / NEUTRAL_ENTROPY) ** ENTROPY_POWER`.
 NEUTRAL_ENTROPY = 0.09
 ENTROPY_POWER = 2
+MAX_WORD_CHARACTERS = 24  # some scripts have no spaces, so length has to tell a word from a text
 _CALCULATION = re.compile(r"=[\s\\$(*-]{0,6}(?:d?frac\{)?\d|\\boxed\{")
 
 
@@ -74,6 +75,19 @@ class Gate:
     needs: frozenset[Need]
     default_threshold: float
     score: Callable[[Draft, SpanScores], float | None]
+
+
+def word_score(text: str, logprobs: Sequence[float]) -> float | None:
+    """The least that the `kappa` gate gives a one-word draft: `-log P(word)`. `None` for any other draft.
+
+    `kappa` sees doubt about a token only in the tokens after it, and none follow a choice or a label. Were the model
+    to repeat the word, the replay would lose just this much.
+
+    Args:
+        logprobs: Of the tokens of the stripped `text`.
+    """
+    is_word = len(logprobs) == 1 or (len(text) <= MAX_WORD_CHARACTERS and len(text.split()) == 1)
+    return -sum(logprobs) if is_word else None
 
 
 def _entropy(draft: Draft, span: SpanScores) -> float | None:

@@ -52,7 +52,7 @@ def test_the_returned_tokens_fit_the_budget_and_are_a_well_formed_turn(name):
     (prompt, tokens), fmt = SETUPS[name], FORMATS[name]
     vocabulary = Vocabulary(byte_tokenizer(tokens))
     markers, end = encode_markers(fmt, vocabulary, prompt, 300), vocabulary.tokenizer.eos_token_id
-    words = [fmt.open_marker, fmt.close_marker, "<|im_end|>", "<|im_end|>", " ", "\n\n", "#", *fmt.tool_call_openers]
+    words = [fmt.open_marker, fmt.close_marker, "<|im_end|>", "<|im_end|>", ". ", "\n\n", "#", *fmt.tool_call_openers]
     seen = set()
     for seed in range(400):
         rng = random.Random(seed)
@@ -74,7 +74,7 @@ def test_the_returned_tokens_fit_the_budget_and_are_a_well_formed_turn(name):
         trace, text = row.trace(), vocabulary.decode(row.transcript.ids)
         seen |= {trace.verdict, trace.finish_reason, trace.thinking_end}
         assert len(row.transcript.ids) <= budget, seed
-        assert trace.accepted or "D" not in text, seed
+        assert not row.rejected or "D" not in text, seed
         assert trace.answer in text, seed
         assert end not in row.transcript.ids[:-1], seed
         assert len(trace.kappa_r) == len(trace.visible), seed
@@ -86,7 +86,7 @@ def test_the_returned_tokens_fit_the_budget_and_are_a_well_formed_turn(name):
             continue
         turn = prompt.rpartition(fmt.turn_header.strip())[2] + text
         counts = turn.count(fmt.open_marker), turn.count(fmt.close_marker)
-        if name == "gpt_oss" and trace.accepted:
+        if name == "gpt_oss" and not row.rejected:
             assert turn.startswith(fmt.skip) and counts == (0, 0), seed
         else:
             assert counts == (1, 1) and turn.index(fmt.open_marker) < turn.index(fmt.close_marker), seed

@@ -273,7 +273,7 @@ def test_a_criterion_that_is_true_of_the_bare_prompt_waits_for_the_answer():
 
 
 def test_a_finished_row_is_padded_while_another_thinks():
-    out = say({"draft": "a"}, TURN)
+    out = say({"draft": "a"}, TURN, gate=lambda draft: draft.row, tau_a=0.5)
     assert byte_tokenizer().decode(out.new[0]).startswith("<think>\n\n</think>a" + EOS + "<pad>")
     assert out.replies[1] == REPLY
 

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Literal
 
-from hf_copt.core.formats.families import FAMILIES, FORMATS, PLAIN, Family
+from hf_copt.core.formats.families import FAMILIES, FORMATS, PLAIN, PLAIN_CALLS, Family
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.presets import short_name
 
 PromptState = Literal["fresh", "open", "thinking", "closed", "underway"]
 
 _TAG = r"[<\[◁][|/\w:]{0,24}(?:think|thought|reasoning)[|\w:]{0,24}[>\]▷]"
 _TAG_SIGN = re.compile(_TAG, re.IGNORECASE)
+_LAST_TAG = re.compile(rf"({_TAG})\s*$", re.IGNORECASE)
 _TEMPLATE_SIGN = re.compile(rf"{_TAG}|enable_thinking|reasoning_content|reasoning_effort", re.IGNORECASE)
 
 
@@ -36,6 +37,9 @@ def choose_format(
                 "it does not think."
             )
         base = replace(PLAIN, phrases=False, skip_marker=None) if sign else PLAIN
+    if base.phrases and not base.tool_call_openers:
+        shown = (opener for opener, sign in PLAIN_CALLS.items() if sign in vocabulary.added or sign in prompt)
+        base = replace(base, tool_call_openers=tuple(shown))
     if markers.keys() - {"skip_marker"} and base.open_marker in base.block:
         base = replace(base, empty_block=None)
     return ThinkingFormat.from_dict(vars(base) | markers)
@@ -73,6 +77,33 @@ def prompt_state(fmt: ThinkingFormat, vocabulary: Vocabulary, prompt: str) -> Pr
     return "thinking" if opened and not (ended or quoted) else "underway"
 
 
+def only_thinks(vocabulary: Vocabulary) -> bool:
+    """Whether the chat template shows that the model has no mode without thinking, and so none to draft in."""
+
+    def thinks(prompt: str) -> bool:
+        if tag := _LAST_TAG.search(prompt[-128:]):
+            return "/" not in tag[1]
+        return any(
+            family.only_thinks
+            and prompt.endswith(family.format.turn_header or "")
+            and (family.signs or family.format.close_marker in vocabulary.template)
+            and _thinks_in(family, vocabulary, prompt)
+            for family in FAMILIES
+        )
+
+    prompts = vocabulary.unthinking_prompts if vocabulary.template else []
+    return bool(prompts) and all(map(thinks, prompts))
+
+
+def is_switched_off(fmt: ThinkingFormat, prompt: str) -> bool:
+    """Whether the family thinks only if its system message says so, and that of this prompt does not."""
+    family = next((family for family in FAMILIES if family.switches and family.format.name == fmt.name), None)
+    if family is None:
+        return False
+    system, found, _ = prompt.partition(family.user_header)
+    return bool(found) and not any(switch in system for switch in family.switches)
+
+
 def opens_thinking(fmt: ThinkingFormat, vocabulary: Vocabulary, written: str) -> bool:
     """Whether the open marker that ends what the model has `written` starts a thought, and is not merely mentioned."""
     before = written.rpartition(fmt.open_marker.strip())[0].rstrip()
@@ -101,7 +132,7 @@ def _detect(vocabulary: Vocabulary, model_type: str, prompt: str) -> ThinkingFor
     best = max((family for family in FAMILIES if _thinks_in(family, vocabulary, prompt)), key=fit, default=None)
     if best is None:
         return None
-    name = PurePath(vocabulary.tokenizer.name_or_path).name.lower()
+    name = short_name(str(vocabulary.tokenizer.name_or_path)).lower()
     instruct = "instruct" in name and not re.search("think|reason", name)
     if best.has_twin and instruct and prompt_state(best.format, vocabulary, prompt) == "fresh":
         return PLAIN
@@ -126,7 +157,7 @@ def _thinking_evidence(vocabulary: Vocabulary, prompt: str) -> str | None:
     """Text which shows that the model has a thinking mode, if there is any."""
     if found := _TEMPLATE_SIGN.search(vocabulary.template):
         return found[0]
-    if found := re.search(rf"({_TAG})\s*$", prompt[-128:], re.IGNORECASE):
+    if found := _LAST_TAG.search(prompt[-128:]):
         return found[1]
     tags = [token for token in vocabulary.added if _TAG_SIGN.fullmatch(token)]
     inherited = any(fmt.close_marker in tags for fmt in FORMATS.values())

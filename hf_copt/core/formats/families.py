@@ -14,6 +14,8 @@ class Family:
         tails: What the template can put after the format's `turn_header`, in each of its modes.
         has_twin: Models that never think share this vocabulary and header, so those prove nothing.
         signs: Patterns for the template or the model's name, where nothing else shows that it thinks.
+        only_thinks: Its models have no mode without thinking, though the template may leave them to open it.
+        switches, user_header: If there are switches, thinking is off unless one precedes the user's first turn.
     """
 
     format: ThinkingFormat
@@ -21,6 +23,9 @@ class Family:
     tails: tuple[str, ...] = ("",)
     has_twin: bool = False
     signs: tuple[str, ...] = ()
+    only_thinks: bool = False
+    switches: tuple[str, ...] = ()
+    user_header: str = ""
 
 
 PLAIN = ThinkingFormat(
@@ -53,6 +58,7 @@ FAMILIES = (
         replace(_DEEPSEEK_R1, tool_result_ends=(f"<{_BAR}tool▁outputs▁end{_BAR}>",)),
         ("qwen2", "qwen3", "llama", "deepseek_v3"),
         ("", "<think>\n"),
+        only_thinks=True,
     ),
     Family(
         replace(_TIGHT, name="deepseek_v3_1", turn_header=_DEEPSEEK_HEADER, tool_call_openers=_DEEPSEEK_CALLS),
@@ -96,6 +102,8 @@ FAMILIES = (
         ),
         ("mistral", "ministral"),
         has_twin=True,
+        switches=("[THINK]", '"reasoning_effort": "high"'),
+        user_header="[INST]",
     ),
     Family(
         replace(
@@ -114,6 +122,8 @@ FAMILIES = (
         ),
         ("granite",),
         has_twin=True,
+        switches=("<think>",),
+        user_header="<|start_of_role|>user",
     ),
     Family(
         ThinkingFormat(
@@ -127,6 +137,8 @@ FAMILIES = (
         ),
         ("gemma4",),
         ("", "<|channel>thought\n<channel|>"),
+        switches=("<|think|>",),
+        user_header="<|turn>user",
     ),
     Family(
         ThinkingFormat(
@@ -150,12 +162,13 @@ FAMILIES = (
         ("", "<think>"),
         has_twin=True,
     ),
-    Family(replace(_TIGHT, name="phi4", turn_header="<|im_start|>assistant<|im_sep|>"), ("phi",)),
+    Family(replace(_TIGHT, name="phi4", turn_header="<|im_start|>assistant<|im_sep|>"), ("phi",), only_thinks=True),
     Family(
         replace(_SPACED, name="phi4_mini", turn_header="<|assistant|>"),
         ("phi",),
         has_twin=True,
         signs=("an AI math expert developed by Microsoft", "phi-4-mini-(flash-)?reasoning"),
+        only_thinks=True,
     ),
     Family(
         replace(
@@ -165,6 +178,7 @@ FAMILIES = (
             tool_call_openers=("<|tool_calls_section_begin|>",),
         ),
         ("kimi",),
+        only_thinks=True,
     ),
     Family(
         replace(_SPACED, name="minimax_m2", turn_header="]~b]ai\n", tool_call_openers=("<minimax:tool_call>",)),
@@ -174,3 +188,9 @@ FAMILIES = (
 )
 
 FORMATS = {PLAIN.name: PLAIN} | {family.format.name: family.format for family in FAMILIES}
+
+# How a model with no thinking mode may start a tool call, each with the token or the words of a prompt that show it.
+PLAIN_CALLS = {opener: opener for fmt in FORMATS.values() for opener in fmt.tool_call_openers} | {
+    "<|python_tag|>": "<|python_tag|>",
+    '{"name":': '{"name": function name, "parameters":',  # Llama 3
+}

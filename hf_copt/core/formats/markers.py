@@ -1,5 +1,6 @@
 """A thinking format as token ids, for one prompt."""
 
+import re
 from dataclasses import dataclass
 
 from hf_copt.core.formats.detection import prompt_state
@@ -16,8 +17,8 @@ class Markers:
         before_close, after_close: The whitespace of the full closing sequence.
         draft_lead: What the transcript holds before an accepted draft.
         thinking_lead: What it holds before thinking.
-        tool_openers: Those that are one token. `long_openers` are the others, as text.
         tool_skip: The marker that a draft may take instead of `skip`, if the prompt offers tools.
+        header_tags: If the close marker is the header of a new message, as gpt-oss's is, the control tokens in it.
     """
 
     format: ThinkingFormat
@@ -29,9 +30,8 @@ class Markers:
     draft_lead: list[int]
     thinking_lead: list[int]
     tool_skip: list[int]
-    tool_openers: frozenset[int]
-    long_openers: tuple[str, ...]
     tool_ends: frozenset[int]
+    header_tags: tuple[str, ...]
 
     @property
     def closing(self) -> list[int]:
@@ -51,9 +51,6 @@ def encode_markers(fmt: ThinkingFormat, vocabulary: Vocabulary, prompt: str, voc
             )
         return ids
 
-    def single_tokens(texts: tuple[str, ...]) -> frozenset[int]:
-        return frozenset(vocabulary.added[text] for text in texts if text in vocabulary.added)
-
     def encode_before(marker: str, space: str, option: str) -> tuple[list[int], list[int]]:
         """A marker and the whitespace after it. A token that spans both, as the model writes it, ends the marker."""
         alone, joined = encode(marker, option), encode(marker + space, option)
@@ -67,6 +64,7 @@ def encode_markers(fmt: ThinkingFormat, vocabulary: Vocabulary, prompt: str, voc
     close, after_close = encode_before(fmt.close_marker, fmt.after_close, "restart_end_think_text")
     opened = prompt_state(fmt, vocabulary, prompt) == "open"
     offers_tools = any(sign in prompt for sign in fmt.tool_signs)
+    is_header = fmt.turn_header is not None and fmt.turn_header in fmt.close_marker
     return Markers(
         format=fmt,
         skip=skip,
@@ -77,9 +75,8 @@ def encode_markers(fmt: ThinkingFormat, vocabulary: Vocabulary, prompt: str, voc
         draft_lead=[] if fmt.phrases else encode(answer_lead(fmt, vocabulary, prompt)) + skip,
         thinking_lead=[] if opened else encode(fmt.before_open) + opener,
         tool_skip=encode(fmt.tool_skip_marker) if fmt.tool_skip_marker and offers_tools else [],
-        tool_openers=single_tokens(fmt.tool_call_openers),
-        long_openers=tuple(text for text in fmt.tool_call_openers if text not in vocabulary.added),
-        tool_ends=single_tokens(fmt.tool_call_ends),
+        tool_ends=frozenset(vocabulary.added[text] for text in fmt.tool_call_ends if text in vocabulary.added),
+        header_tags=tuple(re.findall(r"<\|\w+\|>", fmt.close_marker)) if is_header else (),
     )
 
 

@@ -16,10 +16,7 @@ EARLY_EXIT_TEXT = {
     "question": "Have I reached the final answer yet? Yes or no:",
     "yes": "Yes",
     "no": "No",
-    "wrap_up": (
-        "Time is up. I must not analyze any further. My reply will start with the final result, my best guess, in the "
-        "requested form, with no steps or explanation of my working."
-    ),
+    "wrap_up": "I have thought enough. Now I will write the final reply, following the user's instructions exactly.",
 }
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 PARTIAL_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # chat templates take one or the other
 _QUESTION = "hf-copt's stand-in for a question"
 _REPLY = "hf-copt's stand-in for a reply"
 
@@ -74,12 +75,24 @@ class Vocabulary:
         lead, found, _ = text.partition(_QUESTION)[2].partition(_REPLY)
         return self._encode(lead) if found else []
 
-    def _render(self, chat: list[dict[str, str]]) -> str:
+    @cached_property
+    def unthinking_prompts(self) -> list[str]:
+        """A question as the template renders it by default, and with thinking switched off in each known way."""
+        chat = [{"role": "user", "content": "?"}]
+        prompts = (
+            self._render(chat),
+            self._render(chat, thinking_budget=0, **dict.fromkeys(THINKING_SWITCHES, False)),
+            self._render(chat, reasoning_effort="none") if "reasoning_effort" in self.template else "",
+            self._render([{"role": "system", "content": "/no_think"}, *chat]) if "/no_think" in self.template else "",
+        )
+        return list(filter(None, prompts))
+
+    def _render(self, chat: list[dict[str, str]], **switches: object) -> str:
         if not self._spells_control_tokens:
             return self.decode(self.tokenizer.apply_chat_template(chat, return_dict=False))
         if not self.template:
             return ""
-        options = {} if self.tokenizer.chat_template else {"chat_template": self.template}
+        options = switches | ({} if self.tokenizer.chat_template else {"chat_template": self.template})
         try:
             return str(self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **options))
         except Exception as error:

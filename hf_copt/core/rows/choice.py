@@ -1,6 +1,7 @@
 """The rules for choosing a row's next token, which every back end's sampler obeys."""
 
 from hf_copt.core.formats.markers import Markers
+from hf_copt.core.formats.quoting import real_marker
 from hf_copt.core.rows.draft import DraftPhase
 from hf_copt.core.rows.state import RowState
 from hf_copt.core.rows.thinking import ThinkingPhase
@@ -45,5 +46,6 @@ class Choice:
         # A tool call in a channel of its own may be a preamble, which the final channel then follows.
         if fmt.phrases or (state.calling_tool and fmt.tool_call_closers):
             return False
-        banned = [fmt.open_marker.strip()] + ([] if state.phase == "thinking" else [fmt.close_marker.strip()])
-        return state.rules.vocabulary.completed(banned, self._text, token) is not None
+        thinks = state.phase == "thinking"
+        banned = [fmt.open_marker.strip(), *(() if thinks else self._markers.header_tags or [fmt.close_marker.strip()])]
+        return real_marker(banned, self._markers, state.rules.vocabulary, self._text, token, thinks) is not None

@@ -6,7 +6,7 @@ from typing import Any
 
 from hf_copt.core.events import VerdictEvent
 from hf_copt.core.formats.markers import Markers
-from hf_copt.core.gates import Draft, SpanScores, accepts, score_draft
+from hf_copt.core.gates import Draft, SpanScores, accepts, score_draft, word_score
 from hf_copt.core.rows.state import PhaseText, Prompt, RowState, ScoreRequest
 from hf_copt.core.share import is_share
 from hf_copt.core.trace import FinishReason, Verdict
@@ -24,6 +24,7 @@ class DraftPhase:
         steps: The length of the raw stream when it was rejected or ended.
         ended: Whether an end token or a stop string ended the draft.
         scores: By the name of each gate that could score it.
+        kappa: The paper's score, if it was measured. For a one-word draft, the gate of that name may have more.
         running_scores: Its length and its mean negative log-probability, at each check for `give_up`.
         budget_wanted: The budget that would have let a rejection stand, if the budget overrode one.
     """
@@ -33,6 +34,7 @@ class DraftPhase:
         self.text = PhaseText(state.rules)
         self.verdict: Verdict | None = None
         self.scores: dict[str, float] = {}
+        self.kappa: float | None = None
         self.running_scores: list[tuple[int, float]] = []
         self.allowed: list[int] | None = None
         self.budget_wanted: int | None = None
@@ -67,6 +69,12 @@ class DraftPhase:
         return self.scores.get(self._rules.gates[0].name)
 
     @property
+    def accepted(self) -> bool:
+        """Whether it stands, and not merely for lack of room."""
+        lacked_room = self.verdict == "budget" and self._rules.config.ensure_answer
+        return self.verdict is not None and not (self.rejected or lacked_room)
+
+    @property
     def undecided(self) -> bool:
         """Whether the gate has still to judge it."""
         return self.verdict is None and not self._past_cap
@@ -74,7 +82,11 @@ class DraftPhase:
     @property
     def expected_answer(self) -> int | None:
         """How long the answer after thinking may be, unless this was rejected too early to tell."""
-        return len(self.ids) if self.ended or self.verdict in ("cap", "loop") else None
+        return len(self.ids) if self.ended or self._at_cap or self.verdict == "loop" else None
+
+    @property
+    def _at_cap(self) -> bool:
+        return 0 < self._rules.config.draft_max_new_tokens <= len(self.ids)
 
     @property
     def returned_length(self) -> int:
@@ -91,7 +103,9 @@ class DraftPhase:
     def can_think(self, length: int | None = None) -> bool:
         """Whether there is room to think after a draft of this `length`, or of the present one."""
         rules, length = self._rules, len(self.ids) if length is None else length
-        return not rules.config.ensure_answer or rules.can_think(self._markers, length, self.thinking_budget)
+        if not rules.config.ensure_answer:
+            return True
+        return not self._past_cap and rules.can_think(self._markers, length, self.thinking_budget)
 
     def choose_marker(self, choice: int) -> None:
         """Take one of the `allowed` tokens, and force the rest of its marker."""
@@ -123,12 +137,17 @@ class DraftPhase:
             self._check_under_way()
 
     def check_cap(self) -> None:
-        if not (self.undecided and 0 < self._rules.config.draft_max_new_tokens <= len(self.ids)):
+        rules = self._rules
+        if not (self.undecided and self._at_cap):
             return
-        if self.can_think():
+        # A draft that nobody has read may be sound, and its answer is longer than the cap by an unknown amount.
+        wanted = max(rules.budget_to_think(self._markers, len(self.ids)), 2 * len(self.ids))
+        if rules.judges_at_cap and self.text.start is not None:
+            self._request_verdict()
+        elif not rules.config.ensure_answer or self.thinking_budget >= wanted:
             self._decide("cap", rejected=True)
         else:
-            self._want_budget()
+            self._want_budget(wanted)
             self._past_cap = True
             self._state.begin_span(None)
 
@@ -142,6 +161,11 @@ class DraftPhase:
         text = rules.vocabulary.decode(self.ids).strip()
         draft = Draft(text, list(self.ids), list(span.hard), self._state.index, self._prompt.text)
         self.scores = score_draft(rules.gates, draft, span)
+        self.kappa = self.scores.get("kappa")
+        if rules.config.ensure_answer and "soft" in rules.needs and self.ended:
+            word = word_score(text, span.hard[self.text.start :])
+            if word is not None and (self.kappa is None or self.kappa < word):
+                self.scores["kappa"] = word
         if self.score is None:
             self._stand("too_short")
             return
@@ -179,7 +203,7 @@ class DraftPhase:
         if self.text.start is None:
             return False
         config, cap = self._rules.config, self._rules.config.draft_max_new_tokens
-        capped = 0 < cap < self._rules.max_new_tokens and self.can_think(cap)
+        capped = 0 < cap < self._rules.max_new_tokens and self.can_think(cap) and not self._rules.judges_at_cap
         ungated = self._threshold == math.inf and not capped and self._rules.loops is None and config.give_up is None
         return self.verdict is not None or ungated or not self.can_think()
 
@@ -252,11 +276,10 @@ class DraftPhase:
         if self.can_think():
             self._decide(verdict, rejected=True)
         else:
-            self._want_budget()
-            self.accept("budget")
+            self._want_budget(self._rules.budget_to_think(self._markers, len(self.ids)))
+            self._stand("budget")
 
-    def _want_budget(self) -> None:
-        wanted = self._rules.budget_to_think(self._markers, len(self.ids))
+    def _want_budget(self, wanted: int) -> None:
         if wanted > self._rules.max_new_tokens:
             self.budget_wanted = wanted
         else:
@@ -268,5 +291,5 @@ class DraftPhase:
         state.begin_span(None)
         if self._share is not None and verdict != "interrupted":
             self._share._count(rejected)
-        gate, kappa = self._rules.gates[0].name, self.scores.get("kappa")
-        state.emit(VerdictEvent(state.index, not rejected, verdict, kappa, gate, self.score, self._threshold))
+        gate = self._rules.gates[0].name
+        state.emit(VerdictEvent(state.index, self.accepted, verdict, self.kappa, gate, self.score, self._threshold))

@@ -26,13 +26,14 @@ def fork(row: Row) -> Row:
 def catch_up(row: Row) -> bool:
     """If the draft has just been rejected, make the moves of the hedge, finish that, and say so.
 
-    A hedge cannot know the answer's reserve, which follows the draft's length, and keeps the largest. If that has
-    changed its thought, it is dropped and the row thinks for itself.
+    A hedge cannot know the answer's reserve, which follows the draft's length. If the right one would have changed its
+    thought, it is dropped and the row thinks for itself.
     """
     hedge, own = row.hedge, row.thinking
     if hedge is None or own is None or (other := hedge.thinking) is None:
         return False
-    if not hedge.raw or hedge.finish_reason == "token_limit" or (other.near_limit and other.reserve != own.reserve):
+    differs = other.reserve != own.reserve and other.came_near(max(other.reserve, own.reserve))
+    if not hedge.raw or hedge.finish_reason == "token_limit" or differs:
         row.drop_hedge()
         return False
     row.hedge = None

@@ -60,7 +60,7 @@ class Row:
             state.start_answer(after_marker=False)
         elif self.continues:
             self._think(markers).check_length()
-        elif is_hedge or rules.config.draft is False:
+        elif is_hedge or rules.config.draft is False or not prompt.drafts:
             state.budget = min(state.budget, positions_left)
             self._think(markers, opens=True).check_length()
         else:

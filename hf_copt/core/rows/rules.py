@@ -1,5 +1,6 @@
 """What every row of a call obeys, and the arithmetic of its budget."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +15,9 @@ from hf_copt.core.gates import Gate, Need, find_gate
 Role = Literal["reply", "draft", "thought", "ordinary"]
 
 MIN_ANSWER_TOKENS = 16
-ANSWER_SHARE = 5  # by default the answer's reserve is at most a fifth of the budget
-THINKING_FACTOR = 3  # with less than three drafts' worth of budget, thinking would be cut before it helped
+ANSWER_SHARE = 5  # an answer of unknown length has a fifth of the budget reserved
+# A thought is worth starting if it has room for so many drafts' length, or for so many tokens.
+THOUGHT_IN_DRAFTS, THOUGHT_IN_TOKENS = 2, 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,19 +65,24 @@ class Rules:
         """Whether drafts or chunks are replayed on soft embeddings."""
         return "soft" in self.needs or (self.config.show_draft == "adaptive" and self.role != "draft")
 
+    @property
+    def judges_at_cap(self) -> bool:
+        """Whether the gate judges a draft that reaches its cap. The paper rejects it unread, and so does its gate."""
+        return self.config.ensure_answer and self.gates[0].name != "kappa" and self.config.tau_a != -math.inf
+
     def answer_reserve(self, draft_length: int, budget: int) -> int:
+        """The room that thinking leaves: enough for the draft and an end token. Pass `budget` for an unknown length."""
         if self.config.task_type == "math":
             return 1  # the end token
-        return self.config.min_answer_tokens or max(MIN_ANSWER_TOKENS, min(draft_length, budget // ANSWER_SHARE))
+        expected = draft_length + 1 if draft_length < budget else budget // ANSWER_SHARE
+        return self.config.min_answer_tokens or max(MIN_ANSWER_TOKENS, expected)
 
     def can_think(self, markers: Markers, draft_length: int, budget: int) -> bool:
-        fixed = len(markers.thinking_lead) + len(markers.closing) + self.answer_reserve(draft_length, budget)
-        return budget >= THINKING_FACTOR * draft_length and budget > fixed
+        """Whether a thought and an answer fit into `budget`, after a draft of this length."""
+        return budget >= self.budget_to_think(markers, draft_length)
 
     def budget_to_think(self, markers: Markers, draft_length: int) -> int:
         """The least `max_new_tokens` with which a draft of this length could be rejected."""
-        markers_length = len(markers.thinking_lead) + len(markers.closing)
-        budget = max(THINKING_FACTOR * draft_length, markers_length + self.answer_reserve(0, 0))
-        while not self.can_think(markers, draft_length, budget):
-            budget += 1
-        return budget
+        reserve = self.answer_reserve(draft_length, draft_length + 1)
+        thought = min(THOUGHT_IN_DRAFTS * draft_length, THOUGHT_IN_TOKENS)
+        return max(min(draft_length, reserve) + thought, len(markers.thinking_lead + markers.closing) + reserve + 1)

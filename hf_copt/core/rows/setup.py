@@ -1,10 +1,11 @@
 """From a model's options and a prompt to a row. Every back end starts here."""
 
+import math
 import warnings
 from collections.abc import Sequence
 
 from hf_copt.core.config import is_on
-from hf_copt.core.formats.detection import choose_format, prompt_state
+from hf_copt.core.formats.detection import choose_format, is_switched_off, only_thinks, prompt_state
 from hf_copt.core.formats.markers import encode_markers
 from hf_copt.core.formats.turns import (
     SELF_CHECK_ANSWERS,
@@ -42,11 +43,21 @@ def make_row(index: int, prompt_ids: Sequence[int], rules: Rules, positions_left
             "`self_check_text` and `self_check_answers` have no effect on this gate. Pass gate='self_check' or 'mixed'."
         )
     state = "thinking" if rules.role == "thought" else prompt_state(fmt, vocabulary, prompt)
+    # Whoever names a format has said that the model is to think in it.
+    if state == "fresh" and config.ensure_answer and config.thinking_format is None and is_switched_off(fmt, prompt):
+        state = "closed"
     ordinary = rules.role == "ordinary"
     if ordinary and state in ("fresh", "open"):
         state = "thinking" if state == "open" else "underway"
-    start = Prompt(prompt_ids, prompt, state, check, _early_exit(rules))
+    start = Prompt(prompt_ids, prompt, state, check, _early_exit(rules), _drafts(rules))
     return Row(index, rules, None if ordinary and fmt.phrases else markers, positions_left, start)
+
+
+def _drafts(rules: Rules) -> bool:
+    """A model that can only think drafts only if the call insists, or asks for the method exactly as published."""
+    config = rules.config
+    insists = config.draft or config.tau_a == math.inf or rules.role == "draft"
+    return insists or not (config.ensure_answer and only_thinks(rules.vocabulary))
 
 
 def _early_exit(rules: Rules) -> EarlyExit | None:

@@ -15,13 +15,17 @@ from hf_copt.core.trace import COMPLETED, FinishReason
 
 @dataclass(frozen=True)
 class Prompt:
-    """A row's prompt, how far it has got into the model's turn, and the questions that the row will ask."""
+    """A row's prompt, how far it has got into the model's turn, and the questions that the row will ask.
+
+    Without `drafts`, a turn that is yet to start goes straight to thinking.
+    """
 
     ids: Sequence[int] = ()
     text: str = ""
     state: PromptState = "fresh"
     self_check: SelfCheck | None = None
     early_exit: EarlyExit | None = None
+    drafts: bool = True
 
 
 @dataclass(frozen=True)

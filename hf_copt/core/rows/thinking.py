@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from hf_copt.core.config import is_on
 from hf_copt.core.formats.markers import Markers
+from hf_copt.core.formats.quoting import real_marker
 from hf_copt.core.formats.turns import EarlyExit
 from hf_copt.core.formats.vocabulary import PARTIAL_CHARACTER
 from hf_copt.core.rows.chunks import Chunks
@@ -14,6 +15,7 @@ from hf_copt.core.rows.state import RowState, ScoreRequest
 from hf_copt.core.trace import FinishReason, ThinkingEnd
 
 MAX_HELD_TOKENS = 32
+MAX_CONTENT_TYPE_TOKENS = 24
 CAPS = ("max_thinking_tokens", "budget", "loop")
 
 
@@ -26,7 +28,6 @@ class ThinkingPhase:
     Attributes:
         ids: The chosen tokens, without a close marker.
         reserve: How much of the budget is kept for the closing sequence and the answer.
-        near_limit: Whether the thought has come so near the reserve that another one would have changed it.
         math_ending: Why the row ends, in math mode, once its forced tokens have been fed.
     """
 
@@ -46,7 +47,7 @@ class ThinkingPhase:
         self.reserve = len(markers.closing) + state.rules.answer_reserve(expected, state.budget)
         if expected_answer is None and self.reserve >= state.budget - state.spent:
             self.reserve = 0  # no answer would fit, so the thought goes on as it would in stock `generate`
-        self.near_limit = False
+        self._reach = -1  # how much of the budget had gone when the length was last checked
         self._wrap_up = [*words.pause, *words.wrap_up] if words and words.wrap_up else []
         if len(self._wrap_up) > state.budget // ANSWER_SHARE or self._config.task_type == "math":
             self._wrap_up = []  # it would take the thought's place
@@ -60,7 +61,9 @@ class ThinkingPhase:
         self.end: ThinkingEnd | None = None
         self.math = self._config.task_type == "math"
         self.math_ending: FinishReason | None = None
-        self._openers = markers.long_openers if self._config.ensure_answer and not self.math else ()
+        self._openers = markers.format.tool_call_openers if self._config.ensure_answer and not self.math else ()
+        spelt = (opener for opener in self._openers if opener not in self._vocabulary.added)
+        self._opener_starts = tuple(opener[:length] for opener in spelt for length in range(1, len(opener)))
         state.enter("thinking")
         state.start_answer()
         state.calling_tool = False
@@ -77,22 +80,21 @@ class ThinkingPhase:
         """Close thinking first if `token` must not appear inside it. Returns the token to go on with."""
         state, markers = self._state, self._markers
         if self.math:
-            if markers.close == [token] and state.rules.end_ids:
+            if markers.close == [token] and state.rules.end_ids and self._closer(token):
                 self._release()
                 self._insert(markers.close)
                 self._leave("model")
                 return state.rules.end_ids[0]
         elif self._config.ensure_answer:
-            if token in markers.tool_openers:
-                self._start_tool_call([token])
-            elif opener := self._vocabulary.completed(self._openers, self.ids, token):
-                self._start_tool_call(self._take_back(opener, token))
+            if opener := real_marker(self._openers, markers, self._vocabulary, self.ids, token, thinks=True):
+                whole = token == self._vocabulary.added.get(opener)
+                self._start_tool_call([token] if whole else self._take_back(opener, token))
             elif token in state.end_ids - markers.tool_ends:
                 self._force_close("end_token")
         return token
 
     def take(self, token: int) -> None:
-        state, fmt = self._state, self._markers.format
+        state = self._state
         if token in state.end_ids:
             source = state.append(token, marker=True)
             if token in self._markers.tool_ends:
@@ -102,7 +104,7 @@ class ThinkingPhase:
             state.transcript.add_end(token, source)
             state.finish("eos")
             return
-        closer = self._vocabulary.completed((fmt.close_marker, *fmt.tool_call_closers), self.ids, token)
+        closer = self._closer(token)
         self._held.append(state.append(token, marker=closer is not None))
         self.ids.append(token)
         state.spent += 1
@@ -118,14 +120,18 @@ class ThinkingPhase:
         """Close the thought at a cap, or ask for a side pass if one is due."""
         cap, state = self._config.max_thinking_tokens, self._state
         budgeted = self._config.ensure_answer and not self.math
-        room = state.budget - state.spent - self.reserve
-        self.near_limit = budgeted and room <= len(self._wrap_up)
+        room, self._reach = state.budget - state.spent - self.reserve, state.spent
         if cap is not None and len(self.ids) >= cap:
             self._force_close("max_thinking_tokens")
         elif budgeted and room <= (len(self._wrap_up) if self._config.wrap_up else 0):
             self._force_close("budget")
-        elif not self.near_limit:
+        elif not self.came_near(self.reserve):
             self._ask_if_due()
+
+    def came_near(self, reserve: int) -> bool:
+        """Whether the thought has grown so long that this reserve would have closed it, or held back its questions."""
+        budgeted = self._config.ensure_answer and not self.math
+        return budgeted and self._state.budget - self._reach - reserve <= len(self._wrap_up)
 
     def resolve(self, no_log_odds: float | None) -> None:
         """Take the result of a side pass."""
@@ -145,12 +151,32 @@ class ThinkingPhase:
         self._release()
         markers, close = self._markers, self._markers.close
         written = next((n for n in range(len(close) - 1, 0, -1) if self.ids[-n:] == close[:n]), 0)
-        del self.ids[len(self.ids) - written :]
+        typed = self._open_header()
+        del self.ids[len(self.ids) - (typed or written) :]
+        written = len(close) - 1 if typed else written
         lead = [] if written else self._last_words(why) + markers.before_close
         rest = lead + close[written:] + ([] if self.math else markers.after_close)
         self._insert(rest)
         self._leave(why)
         return rest
+
+    def _closer(self, token: int) -> str | None:
+        """The text with which the model leaves thinking, if `token` completes any."""
+        markers, vocabulary = self._markers, self._vocabulary
+        closers = (markers.format.close_marker, *markers.format.tool_call_closers)
+        if not self._config.ensure_answer:
+            return vocabulary.completed(closers, self.ids, token)
+        if token == markers.close[-1] and (length := self._open_header()):
+            return vocabulary.decode([*self.ids[-length:], token])
+        return real_marker(closers, markers, vocabulary, self.ids, token, thinks=True)
+
+    def _open_header(self) -> int:
+        """How many of the last tokens are the answer's header short of its end, with a content type such as `json`."""
+        if not (self._markers.header_tags and self._config.ensure_answer):
+            return 0
+        head = self._markers.close[:-1]
+        lengths = range(len(head), min(len(self.ids), len(head) + MAX_CONTENT_TYPE_TOKENS) + 1)
+        return next((length for length in lengths if self.ids[-length:][: len(head)] == head), 0)
 
     def _ask_if_due(self) -> None:
         state = self._state
@@ -174,9 +200,8 @@ class ThinkingPhase:
         )
 
     def _may_be_taken_back(self) -> bool:
-        text = self._held_text()
-        starts = (opener[:length] for opener in self._openers for length in range(1, len(opener)))
-        return len(self._held) < MAX_HELD_TOKENS and text.endswith((PARTIAL_CHARACTER, *starts))
+        unfinished = self._held_text().endswith((PARTIAL_CHARACTER, *self._opener_starts))
+        return unfinished and len(self._held) < MAX_HELD_TOKENS
 
     def _release(self) -> None:
         if not self._markers.format.phrases:
@@ -209,7 +234,7 @@ class ThinkingPhase:
         # The token that completes a marker may hold the start of the answer too.
         self._text, _, spill = vocabulary.decode(self.ids).rpartition(closer)
         del self.ids[max(0, len(self.ids) - len(vocabulary.encode(closer) or ())) :]
-        state.calling_tool = closer != markers.format.close_marker
+        state.calling_tool = closer in markers.format.tool_call_closers
         self._leave("tool_call" if state.calling_tool else "model")
         if state.calling_tool:
             return

@@ -19,17 +19,17 @@ def build_trace(
     if reason is None or verdict is None:
         raise RuntimeError("A row has a trace only once it has finished.")
     draft_ids, scores = (draft.ids, draft.scores) if draft else ([], {})
-    accepted = draft is not None and not draft.rejected
+    stood = draft is not None and not draft.rejected
     return CoptTrace(
-        draft=answer if accepted else state.rules.vocabulary.decode(draft_ids).strip(),
+        draft=answer if stood else state.rules.vocabulary.decode(draft_ids).strip(),
         thinking=thinking.text if thinking else "",
         answer=answer,
-        accepted=accepted,
+        accepted=draft is not None and draft.accepted,
         verdict=verdict,
         gate=state.rules.gates[0].name,
         score=draft.score if draft else None,
         scores=scores,
-        kappa_a=scores.get("kappa"),
+        kappa_a=draft.kappa if draft else None,
         draft_logprob=-scores["logprob"] if "logprob" in scores else None,
         kappa_r=chunks.scores,
         visible=chunks.visibility,
@@ -37,7 +37,7 @@ def build_trace(
         finish_reason=reason,
         raw_ids=state.raw,
         draft_steps=draft.steps if draft else 0,
-        draft_tokens=len(state.answer.ids if accepted else draft_ids),
+        draft_tokens=len(state.answer.ids if stood else draft_ids),
         thinking_tokens=len(thinking.ids) if thinking else 0,
         answer_tokens=len(state.answer.ids),
         total_tokens=len(state.raw),
