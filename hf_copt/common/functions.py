@@ -30,6 +30,10 @@ def load_function(place: str, flag: str, parameters: str) -> Callable[..., Any]:
     return function
 
 
+def plain_name(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
 def function_name(function: Callable[..., Any]) -> str:
     """A name that changes with the function's code, and with the helpers and the values that it refers to.
 

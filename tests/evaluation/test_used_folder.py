@@ -113,11 +113,28 @@ def test_a_run_of_format_1_is_summarised_and_stays_in_its_format(tmp_path, calls
     assert {row["format_version"] for row in (*results(folder), json.loads((folder / "run.json").read_text()))} == {1}
 
 
-def test_a_gate_function_resumes_under_the_name_that_format_2_stored(used):
-    settings = RunFolder(used).settings()
-    old, now, other = (replace(settings, gate_function=name) for name in ("f@1", "f@1+2", "f@1+3"))
-    assert now.differences(old) == now.differences(now) == []
-    assert now.differences(other) == ["gate_function was 'f@1+3' and is now 'f@1+2'"]
+@pytest.mark.parametrize("earlier_format", [False, True])
+def test_a_gate_function_must_give_its_stored_scores_again(tmp_path, calls, earlier_format):
+    weights = [1.0]
+
+    def gate(draft):
+        return weights[0] * (len(draft.text) + sum(draft.token_ids) - sum(draft.logprobs))
+
+    options = {"rows": ROWS[:2], "methods": [], "gate": gate}
+    evaluate(tmp_path, **options)
+    folder = RunFolder(tmp_path)
+    with folder.gate_file(0).open("a") as file:
+        file.write('\n{"draft": {"te')  # as a kill leaves it
+    if earlier_format:
+        folder.gate_file(0).unlink()
+        settings = folder.description()["settings"]
+        folder.note(settings=settings | {"gate_function": settings["gate_function"] + "@1+2"})
+    calls.clear()
+    evaluate(tmp_path, **options)
+    weights[0] = 2.0
+    with pytest.raises(ValueError, match=r"the gate function scored the draft .* and now scores it"):
+        evaluate(tmp_path, **options)
+    assert calls == []
 
 
 def test_a_function_grades_again_each_time_and_may_read_the_row(tmp_path, calls):
@@ -168,10 +185,10 @@ def test_offloaded_weights_are_read_from_their_files(tmp_path):
     assert changed_parts(run, backend) == ["weight files"]
 
 
-def test_engine_arguments_that_may_change_a_reply_are_settings(monkeypatch):
-    monkeypatch.setattr("hf_copt.evaluation.runs.plan.vllm_loader", lambda *args, **loading: None)
+def test_engine_arguments_that_may_change_a_reply_are_settings(tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_copt.evaluation.runs.source.vllm_loader", lambda *args, **loading: None)
     first, faster, other = (
-        prepare(MODELS / "qwen3", ROWS, backend="vllm", engine_args={"max_model_len": 512} | more)
+        prepare(MODELS / "qwen3", ROWS, RunFolder(tmp_path), backend="vllm", engine_args={"max_model_len": 512} | more)
         for more in ({}, {"tensor_parallel_size": 2, "hf_token": "secret"}, {"hf_overrides": {"rms_norm_eps": 1.0}})
     )
     assert faster.settings == first.settings

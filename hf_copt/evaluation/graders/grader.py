@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hf_copt.common.extras import require
-from hf_copt.common.functions import load_function
+from hf_copt.common.functions import load_function, plain_name
 from hf_copt.core.validation import suggestion
 from hf_copt.evaluation.graders.choice import chosen_letters
 from hf_copt.evaluation.graders.dates import same_date
@@ -77,7 +77,7 @@ class Grader:
             self.name = grader
         else:
             self.function = load_function(grader, "--grader", "reply, answer") if isinstance(grader, str) else grader
-            self.name = f"{getattr(self.function, '__qualname__', type(self.function).__qualname__)}()"
+            self.name = f"{plain_name(self.function)}()"
             with suppress(ValueError):  # Some built-in functions have no signature.
                 self.reads_row = "row" in inspect.signature(self.function).parameters
 

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from hf_copt.common.defaults import DEFAULT_MAX_NEW_TOKENS
-from hf_copt.common.functions import function_name
+from hf_copt.common.functions import plain_name
 from hf_copt.common.prompting import ModelSource, split_options
 from hf_copt.common.terminal import printable
 from hf_copt.core.gates import FUNCTION, GATES
@@ -20,6 +20,7 @@ from hf_copt.evaluation.data import DataOptions, Problems
 from hf_copt.evaluation.data.records import Data
 from hf_copt.evaluation.graders.grader import Grader, GradingFunction
 from hf_copt.evaluation.runs.fingerprint import identify_model
+from hf_copt.evaluation.runs.gate_calls import gate_changes, implied_calls, recorded_calls, recording
 from hf_copt.evaluation.runs.settings import (
     DEFAULT_GATES,
     DEFAULT_METHODS,
@@ -152,13 +153,18 @@ def prepare(
         generation=generation,
         seed=seed,
         gates=default_gates if gates is None else [gate for gate in GATES if gate in as_list(gates)],
-        gate_function=function_name(function) if callable(function) else None,
+        gate_function=plain_name(function) if callable(function) else None,
         drafts_only=drafts_only,
         backend=backend,
         engine_args=loading.deciding_args,
     )
     workers = Workers.join(device)
-
+    if callable(function):
+        if used and not settings.differences(used):  # Any other difference is refused in its own words.
+            recorded = "@" not in str(used.gate_function)
+            calls = recorded_calls(folder.gate_files()) if recorded else implied_calls(folder.stored_rows())
+            folder.refuse(gate_changes(function, calls))
+        given["gate"] = recording(function, folder.gate_file(workers.rank))
     scored = None if settings.gates == DEFAULT_GATES else settings.gates  # Gates are compared by their exact scores.
     judge = Loading(trust_remote_code=trust_remote_code)
     return RunPlan(

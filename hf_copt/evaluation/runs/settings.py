@@ -34,7 +34,7 @@ class Settings:
         copt, generation: CopT's options other than the thresholds, and the other arguments of `generate`.
         gates: The gates that score each draft beside the one in force. `None`, the default before format 4, is all.
             Either default leaves out those that the model cannot use.
-        gate_function: If the gate in force is a function, a name that changes with its code.
+        gate_function: If the gate in force is a function, its name.
         drafts_only: Whether nothing thinks. Without answers, nothing is graded either, and `standard` is `none`.
         engine_args: Those of vLLM that may change a reply. Before format 4 they were not stored.
     """
@@ -69,8 +69,8 @@ class Settings:
         theirs, ours = (json.loads(json.dumps(vars(settings))) for settings in (stored, self))
         for settings in (theirs, ours):
             settings["copt"].setdefault("gate", "kappa")  # a preset names it, but did not in format 1
-        if ours["gate_function"] and ours["gate_function"].partition("+")[0] == theirs["gate_function"]:
-            theirs["gate_function"] = ours["gate_function"]  # Format 2 had no hash of the function's objects.
+        if theirs["gate_function"]:  # Before format 4, a hash followed the name.
+            theirs["gate_function"] = theirs["gate_function"].partition("@")[0]
         if theirs["engine_args"] is None:  # The model's fingerprint is then all that can tell.
             theirs["engine_args"] = ours["engine_args"]
         return differences(theirs, {name: ours[name] for name in ours if name not in ("grader", "answer_regex")})

@@ -86,6 +86,8 @@ class RunFolder:
         elif self.has_results():
             self.refuse(settings.differences(self.settings()))
         if not self.has_results():
+            for path in self.gate_files():
+                path.unlink()
             run = {"source": source, "settings": asdict(settings), "versions": versions(), "thinking_off": True}
             write_json(self.path / RUN_FILE, {"format_version": RUN_VERSION, **run})
 
@@ -111,6 +113,17 @@ class RunFolder:
     def rows(self) -> Iterator[dict[str, Any]]:
         """The rows of a merged run, in the data's order."""
         return (_upgraded(row) for _, row in _whole_lines(self.path / RESULTS_FILE))
+
+    def stored_rows(self) -> Iterator[dict[str, Any]]:
+        """The rows so far, merged or not, in any order."""
+        return (_upgraded(row) for path in self._result_files() for _, row in _whole_lines(path))
+
+    def gate_file(self, part: int) -> Path:
+        """Where a process stores the calls of a gate function."""
+        return self.path / f"gate_calls.part{part}.jsonl"
+
+    def gate_files(self) -> list[Path]:
+        return sorted(self.path.glob("gate_calls.part*.jsonl"))
 
     def append(self, part: int, rows: Iterable[Mapping[str, Any]]) -> None:
         text = "".join(json.dumps({"format_version": RUN_VERSION, **row}, allow_nan=False) + "\n" for row in rows)
