@@ -69,7 +69,11 @@ class CoptConfig:
         0.4,
     )
     draft_max_new_tokens: int = option(
-        "Reject a draft that reaches this many tokens, or set no cap with 0.", count(0), _OF_VERDICT, 1024
+        "Judge a draft once it has this many tokens, or never with 0. The gate `kappa` rejects it there unread, as in "
+        "the paper. Under any other gate, a draft that passes is finished.",
+        count(0),
+        _OF_VERDICT,
+        1024,
     )
     task_type: Literal["default", "math"] = option(
         'With `"math"`, the reply ends when thinking closes. The thinking is then also the answer.',
@@ -108,7 +112,7 @@ class CoptConfig:
         "Close thinking in time to leave this many tokens for the answer.",
         count(1),
         _OF_FORM,
-        default_text="the draft's length, between 16 tokens and a fifth of the budget",
+        default_text="the draft's length but at least 16, or with no draft a fifth of the budget",
     )
     ensure_answer: bool = option(
         "Keep room for an answer, and do not charge a rejected draft to the budget. Without this, CopT runs exactly "

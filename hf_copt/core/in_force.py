@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hf_copt.core.config import CoptConfig, is_on, merge_options, resolve_config
+from hf_copt.core.formats.detection import only_thinks
 from hf_copt.core.formats.families import PLAIN
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.formats.turns import SELF_CHECK_TEXT, encode_early_exit, encode_self_check
@@ -29,6 +30,9 @@ def options_in_force(
         advise: Whether to warn, once for each model, if the gate has to be guessed.
     """
     given, beneath = merge_options(*places, stored=stored), {}
+    insists_on_draft = given.get("tau_a") == "inf" or given.get("ensure_answer") is False
+    if not insists_on_draft and only_thinks(vocabulary):
+        given.setdefault("draft", False)
     if preset := given.pop("preset", None):
         can_exit = "early_exit_text" in given or encode_early_exit(vocabulary, None) is not None
         model = Model(model_name, can_self_check(vocabulary, CoptConfig(**given)), can_exit)

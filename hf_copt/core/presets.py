@@ -36,7 +36,6 @@ _EXITS: dict[str, Any] = {"early_exit": True, "wrap_up": True}
 FAST_OPTIONS: dict[str, Any] = {**_FREE_SAVINGS, **_EXITS, "draft_max_new_tokens": 450}
 # These cost accuracy, and a calibration leaves out those that were off when its risk was bounded.
 _BOUNDED = ("early_exit", "give_up", "judge_after", "draft", "draft_max_new_tokens")
-CANNOT_SKIP_THINKING = re.compile("R1-Distill", re.IGNORECASE)
 _QUANTISED = r"(?:[-_.](?:fp8|awq|gptq|int[48]|bnb|[48]bit|bf16|w\d+a\d+))*"
 
 _noticed: set[str] = set()
@@ -55,8 +54,7 @@ def model_preset(preset: str, given: Mapping[str, Any], model: Model, advise: bo
     if preset != FAST:
         return _best_gate(preset, given, model, advise)
     fast = {name: value for name, value in FAST_OPTIONS.items() if model.can_exit_early or name not in _EXITS}
-    drafts = given.get("draft", not CANNOT_SKIP_THINKING.search(short_name(model.name)))
-    return fast | (_best_gate(preset, given, model, advise) if drafts else {"gate": "logprob", "draft": False})
+    return fast | (_best_gate(preset, given, model, advise) if given.get("draft", True) else {"gate": "logprob"})
 
 
 def _best_gate(preset: str, given: Mapping[str, Any], model: Model, advise: bool) -> dict[str, Any]:

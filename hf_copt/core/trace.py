@@ -23,11 +23,13 @@ class CoptTrace:
     Attributes:
         draft, thinking, answer: Stripped text without markers. When the draft stands, `thinking` is empty and
             `answer == draft`. A row that is cut off in thinking has its draft as `answer`, and is not `accepted`.
-        accepted: Whether the draft is the answer.
-        verdict: Why. `score`: the gate decided. `too_short`: one token has no `kappa_a`, and stands. `cap`,
-            `gave_up`, `blank`, `loop`: rejected without regard to the gate. `budget`: cut by the budget, or kept for
-            want of room to think. `interrupted`: a deadline or a cancel ended the draft. `no_draft`: `draft=False`,
-            or the prompt was past the point of drafting and was continued by ordinary decoding.
+        accepted: Whether the draft passed, and so is the answer. With the verdict `budget` it is the answer all the
+            same.
+        verdict: Why. `score`: the gate decided. `too_short`: one token has no `kappa_a`, and stands, with
+            `ensure_answer=False` or `judge_after=1`. `cap`, `gave_up`, `blank`, `loop`: rejected without regard to the
+            gate. `budget`: cut by the budget, or kept for want of room to think. `interrupted`: a deadline or a cancel
+            ended the draft. `no_draft`: `draft=False`, or the prompt was past the point of drafting and was continued
+            by ordinary decoding.
         gate, score: The gate in force, and the draft's score by it, if it has one.
         scores: The score by each gate for which enough was measured.
         kappa_a: The paper's score, if it was measured.
@@ -104,7 +106,9 @@ class CoptTrace:
         score = "none" if self.score is None else f"{self.score:.4g}"
         lines = [
             f"draft:    {self.draft!r}",
-            f"kappa_a:  {score}" if self.gate == "kappa" else f"score:    {score} ({self.gate})",
+            f"kappa_a:  {score}"
+            if self.gate == "kappa" and self.score == self.kappa_a
+            else f"score:    {score} ({self.gate})",
             f"verdict:  {'accepted' if self.accepted else 'not accepted'} ({self.verdict})",
             *([f"thinking: {self.thinking!r}"] if self.thinking else []),
             f"answer:   {self.answer!r}",

@@ -46,7 +46,10 @@ def test_a_threshold_never_passes_to_another_gate(stored, places, expected):
 
 def test_a_stored_question_goes_with_its_gate():
     stored = [{"gate": "self_check", "self_check_text": "Sure?"}]
-    texts = [config_for("", None, [{"gate": gate}], stored).self_check_text for gate in ("mixed", "logprob")]
+    texts = [
+        config_for("", Vocabulary(byte_tokenizer()), [{"gate": gate}], stored).self_check_text
+        for gate in ("mixed", "logprob")
+    ]
     assert texts == ["Sure?", None]
 
 
@@ -126,3 +129,16 @@ def test_an_option_has_help_in_sentences_and_refuses_a_wrong_value_by_name(optio
     assert option.help[0].isupper() and option.help.endswith(".")
     with pytest.raises((TypeError, ValueError), match=f"`{option.name}`"):
         CoptConfig(**{option.name: object()})
+
+
+@pytest.mark.parametrize(
+    ("options", "draft"),
+    [({}, False), ({"preset": "fast"}, False), ({"draft": True}, True), ({"tau_a": INF}, None)],
+)
+def test_a_model_that_can_only_think_is_told_by_its_template(options, draft):
+    def drafts(name, tail):
+        template = "{{ messages[0].content }}<|im_start|>assistant\n" + tail
+        return options_in_force(name, Vocabulary(byte_tokenizer(template=template)), [options], advise=False).draft
+
+    assert drafts("renamed", "<think>") is draft
+    assert drafts("DeepSeek-R1-Distill-Qwen-7B", "") is options.get("draft")

@@ -180,7 +180,7 @@ def test_fast_is_a_mix_that_gives_way_to_options_and_to_the_call():
     assert (config.gate, config.hedge, config.early_exit, config.wrap_up) == ("mixed", "auto", True, True)
     assert (config.draft_max_new_tokens, config.show_draft) == (450, "never")
     assert fast("Qwen/Qwen3-8B").gate == "mixed"
-    assert (fast("deepseek-ai/DeepSeek-R1-Distill-Qwen-7B").draft, fast(draft=False).hedge) == (False, None)
+    assert fast(draft=False).hedge is None
     assert not fast(show_draft="adaptive").hedge and not fast(show_draft="adaptive", hedge="auto").hedge
     assert (fast(early_exit=False).early_exit, fast(draft_max_new_tokens=1024).draft_max_new_tokens) == (False, 1024)
     assert fast(stored=[{"draft_max_new_tokens": 9, "tau_a": 5.0, "max_thinking_tokens": 7}]) == fast(
