@@ -9,7 +9,8 @@ from testbed import ROOT
 MODULES = sorted((ROOT / "hf_copt").rglob("*.py"))
 # A module may import its own part and those before it.
 ORDER = (
-    *("core.validation", "core.trace", "core.events", "core.gates", "core.share", "core.formats", "core"),
+    *("core.validation", "core.trace", "core.events", "core.gates", "core.share", "core.presets"),
+    *("core.formats", "core"),
     *("core.rows", "engine.compat", "engine.cache", "engine.model", "engine.steps", "engine.decoding"),
     *("engine.call", "engine.prefill", "engine.running", "engine.strategies", "engine.replies", "engine.continuous"),
 )
