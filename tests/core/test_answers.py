@@ -11,6 +11,7 @@ from hf_copt.common.prompting import prompt_ids
 from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import SpanScores
+from hf_copt.core.rows.hedging import catch_up, fork
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.setup import make_row
 
@@ -112,6 +113,13 @@ def test_a_marker_that_is_not_quoted_is_real(vocabulary, before):
         assert (row.thinking.end, row.thinking.text) == (end, before.strip())
     assert not write(new_row(vocabulary=vocabulary), before + "<think>")
     assert not write(new_row(vocabulary=vocabulary), before + "</think>")
+
+
+def test_an_opener_that_has_a_token_but_is_spelt_out_leaves_nothing_in_the_thought():
+    row = new_row(draft=False)
+    for part in ("hm\n<tool", "_call>", "{}" + EOS):
+        write(row, part)
+    assert (row.trace().thinking, row.trace().answer) == ("hm", "<tool_call>{}")
 
 
 def test_a_thought_about_the_open_marker_still_ends():
@@ -264,6 +272,14 @@ def test_a_draft_that_stands_for_lack_of_room_is_whole_and_has_not_passed(option
     assert [(e.accepted, e.verdict) for e in events if isinstance(e, VerdictEvent)] == [(False, "budget")]
     assert not trace.accepted and (trace.draft_tokens, trace.answer_tokens) == (120, 120)
     assert row.draft.budget_wanted > 130
+
+
+@pytest.mark.parametrize(("length", "kept"), [(60, True), (130, False)])
+def test_a_hedge_is_dropped_if_it_has_thought_into_the_room_of_a_long_answer(length, kept):
+    row = new_row(200, gate="logprob", hedge=True)
+    write(fork(row), "t" * length)
+    write(row, "d" * length + EOS, -2.0)
+    assert (row.rejected, catch_up(row)) == (True, kept)
 
 
 def test_the_wrap_up_asks_for_no_form_of_its_own():

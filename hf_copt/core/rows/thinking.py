@@ -62,8 +62,7 @@ class ThinkingPhase:
         self.math = self._config.task_type == "math"
         self.math_ending: FinishReason | None = None
         self._openers = markers.format.tool_call_openers if self._config.ensure_answer and not self.math else ()
-        spelt = (opener for opener in self._openers if opener not in self._vocabulary.added)
-        self._opener_starts = tuple(opener[:length] for opener in spelt for length in range(1, len(opener)))
+        self._opener_starts = tuple(opener[:length] for opener in self._openers for length in range(1, len(opener)))
         state.enter("thinking")
         state.start_answer()
         state.calling_tool = False
