@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from hf_copt.batching.answering import Answerer
 from hf_copt.batching.output import Line, ReplyFile, error_line, reply_line
 from hf_copt.batching.summary import summarise
-from hf_copt.common.functions import function_name
+from hf_copt.common.functions import plain_name
 from hf_copt.common.prompting import ModelSource, split_options
 from hf_copt.common.terminal import printable
 from hf_copt.core.events import Event, TokenEvent
@@ -25,6 +25,7 @@ from hf_copt.core.validation import whole_number
 from hf_copt.evaluation.data import Problem, Problems
 from hf_copt.evaluation.data.records import Data
 from hf_copt.evaluation.runs.fingerprint import changed_parts, fingerprint, hashed, identify_model
+from hf_copt.evaluation.runs.gate_calls import gate_changes, recorded_calls, recording
 from hf_copt.evaluation.runs.plan import take_data_options
 from hf_copt.evaluation.runs.settings import check_storable, differences
 from hf_copt.evaluation.runs.source import Loading, Source
@@ -115,7 +116,7 @@ def _survey(problems: Problems) -> tuple[str, int, list[str]]:
 
 
 def _stored(option: Any) -> Any:
-    return repr(option) if is_share(option) else function_name(option) if callable(option) else option
+    return repr(option) if is_share(option) else f"{plain_name(option)}()" if callable(option) else option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,12 +137,20 @@ class _Job:
         if not self.workers.leads:
             return self._fill()
         with self.file.locked():
-            if used := next(self.file.lines(), None) and self.file.job():
-                self.file.refuse(differences(used["settings"], self.settings))
+            self._check_settings()
             self.file.mend()
             for caution in cautions:
                 warnings.warn(printable(caution), stacklevel=3)
             return self._fill()
+
+    def _check_settings(self) -> None:
+        if used := next(self.file.lines(), None) and self.file.job():
+            self.file.refuse(differences(used["settings"], self.settings))
+            if callable(gate := self.options.get("gate")):
+                self.file.refuse(gate_changes(gate, recorded_calls(self.file.gate_files())))
+        else:
+            for path in self.file.gate_files():
+                path.unlink()
 
     def _fill(self) -> dict[str, Any]:
         self.workers.wait()
@@ -208,13 +217,16 @@ class _Job:
             self.file.append(job, line)
             bar.update()
 
+        options = self.options | {"on_event": count_token}
+        if callable(gate := options.get("gate")):
+            options["gate"] = recording(gate, self.file.gate_file(rank))
         if (seed := self.settings["seed"]) is not None:
             # Neither another process nor a later run of the job may draw the same numbers again.
             torch.manual_seed(hash((seed, rank, len(done))) % 2**32)
         with bar:
             Answerer(
                 backend=self.model.backend,
-                options=self.options | {"on_event": count_token},
+                options=options,
                 on_reply=lambda prompt, trace: write(reply_line(prompt.problem, len(prompt.ids), trace)),
                 on_error=lambda problem, reason: write(error_line(problem, reason)),
                 say=self._say,

@@ -4,6 +4,7 @@ Each line is one prompt's reply, and counts once its newline is on disk. Every l
 job's settings are in a second file, so that the first holds nothing but replies.
 """
 
+import glob
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -75,6 +76,13 @@ class ReplyFile:
 
     def describe(self, job: Mapping[str, Any]) -> None:
         write_json(self.settings_path, {"kind": _KIND, "format_version": BATCH_VERSION, **job})
+
+    def gate_file(self, part: int) -> Path:
+        """Where a process stores the calls of a gate function, by which a change in it is noticed."""
+        return self.path.with_name(f".{self.path.name}.gate_calls{part}")
+
+    def gate_files(self) -> list[Path]:
+        return sorted(self.path.parent.glob(f".{glob.escape(self.path.name)}.gate_calls[0-9]*"))
 
     def refuse(self, differences: Sequence[str]) -> None:
         if differences:

@@ -161,6 +161,17 @@ def test_other_settings_data_or_weights_are_refused(used, change, message):
     assert {path: path.read_bytes() for path in before} == before
 
 
+def test_a_gate_function_that_scores_in_another_way_is_refused(tmp_path):
+    scores = [0.0]
+    options = {"out": tmp_path / "out.jsonl", "limit": 2, "gate": lambda draft: scores[0], "show_draft": "adaptive"}
+    assert batch(**options) == batch(**options)
+    scores[0] = -1.0
+    with pytest.raises(ValueError, match="now scores it -1"):
+        batch(**options)
+    options["out"].unlink()
+    assert batch(**options) == batch(**options)
+
+
 def test_a_model_that_was_changed_in_memory_is_refused(used, monkeypatch):
     weight = load("qwen3")[0].model.norm.weight
     monkeypatch.setattr(weight, "data", weight.data + 1)
