@@ -33,7 +33,7 @@ def assert_equals_a_real_run(table, gate, /, **options):
 @pytest.fixture(scope="module")
 def scored(tmp_path_factory):
     out = tmp_path_factory.mktemp("gates")
-    return out, evaluate(out, gate="mixed", methods=["logprob"], batch_size=8, **CHECK)
+    return out, evaluate(out, gate="mixed", methods=["logprob"], gates=list(GATES), batch_size=8, **CHECK)
 
 
 @pytest.mark.parametrize("gate", GATES)
@@ -60,7 +60,7 @@ def test_a_function_is_the_gate_of_a_run_and_of_its_calibration(tmp_path):
 
 
 def test_drafts_alone_compare_the_gates_as_a_whole_run_does(scored, tmp_path):
-    summary = evaluate(tmp_path, gate="mixed", drafts_only=True, tau_r=None, batch_size=8, **CHECK)
+    summary = evaluate(tmp_path, gate="mixed", gates=list(GATES), drafts_only=True, tau_r=None, batch_size=8, **CHECK)
     assert summary["gates"] == scored[1]["gates"]
     assert not any(attempt["trace"]["thinking"] for row in results(tmp_path) for attempt in [row["attempts"]["copt"]])
     with pytest.raises(ValueError, match="Nothing thought"):
@@ -68,6 +68,6 @@ def test_drafts_alone_compare_the_gates_as_a_whole_run_does(scored, tmp_path):
 
 
 def test_a_score_that_is_not_a_number_rejects_its_draft_and_names_it(tmp_path):
-    summary = evaluate(tmp_path, gate=lambda draft: math.nan if draft.row == 1 else 0.0, methods=[], tau_a=1.0)
+    summary = evaluate(tmp_path, gate=lambda draft: math.nan if draft.row % 4 == 1 else 0.0, methods=[], tau_a=1.0)
     assert [entry["accepted"] for entry in summary["methods"] if entry["method"] == "copt"] == [0.75]
     assert any("(prompts 2, 6) had a function score that is not a number" in note for note in summary["notes"])

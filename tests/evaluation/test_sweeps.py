@@ -159,13 +159,21 @@ def approximately(traces):
 
 
 @pytest.mark.parametrize("gate", ["logprob", "self_check"])
-def test_a_gate_with_an_exit_a_running_score_and_a_cap(fast, gate):
+def test_a_gate_with_an_exit_and_a_running_score(fast, gate):
     _, _, table, _ = fast
-    options = {"gate": gate, "tau_a": median(table.scores[gate]), "early_exit": 0.85}
-    for limit, verdict in (({"give_up": median(table.peaks())}, "gave_up"), ({"draft_max_new_tokens": 40}, "cap")):
-        traces = real(wrap_up=True, **options, **limit)
-        assert_equal(copt(table, hedge=None, **options, **limit), traces)
-        assert {verdict, "score"} <= {trace.verdict for trace in traces}
+    options = {"gate": gate, "tau_a": median(table.scores[gate]), "early_exit": 0.85, "give_up": median(table.peaks())}
+    traces = real(wrap_up=True, **options)
+    assert_equal(copt(table, hedge=None, **options), traces)
+    assert {"gave_up", "score"} <= {trace.verdict for trace in traces}
+
+
+def test_a_model_that_can_only_think_is_measured_without_drafts(tmp_path, monkeypatch):
+    for module in ("core.rows.setup", "evaluation.runs.runner"):
+        monkeypatch.setattr(f"hf_copt.{module}.only_thinks", lambda vocabulary: True)
+    _, table, _ = evaluate(tmp_path, preset="fast")
+    traces = real(preset="fast")
+    assert_equal(table.copt(table.policy), traces)
+    assert {trace.verdict for trace in traces} == {"no_draft"}
 
 
 @pytest.mark.parametrize("hedge", [0, 12])

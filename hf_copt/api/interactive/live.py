@@ -96,7 +96,8 @@ class LiveView:
         self._write("Score", BOLD)
         self._write(f"    {'kappa_a' if event.gate == 'kappa' else event.gate} = {score}{threshold}\n")
         self._write("Verdict", BOLD)
-        self._write(*(("  accepted", GREEN) if event.accepted else ("  rejected", YELLOW)))
+        otherwise = "  kept" if event.verdict == "budget" else "  rejected"
+        self._write(*(("  accepted", GREEN) if event.accepted else (otherwise, YELLOW)))
         self._write(f": {reason}\n\n")
 
     def _finish(self, trace: CoptTrace) -> None:
@@ -107,7 +108,7 @@ class LiveView:
         parts = {"draft": trace.draft_tokens, "thinking": trace.thinking_tokens, "answer": trace.answer_tokens}
         if trace.verdict == "no_draft":
             del parts["draft"]
-        if trace.accepted:
+        if trace.accepted or trace.verdict == "budget":
             parts = {"draft": trace.draft_tokens}
         elif trace.thinking_end == "interrupted":
             del parts["answer"]  # any that there is, is the draft

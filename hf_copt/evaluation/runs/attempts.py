@@ -92,6 +92,11 @@ def _let_drafts_stand(caller: Caller, rows: Sequence[Record], rejecting: Mapping
     return [trace for trace, _ in standing]
 
 
+def _stands(trace: CoptTrace) -> bool:
+    """Whether the draft is the answer, if only for lack of room to think."""
+    return trace.accepted or trace.verdict == "budget"
+
+
 def _scored_gates(caller: Caller) -> list[str]:
     """The built-in gates that score each draft, whichever is in force."""
     gates = caller.settings.gates
@@ -171,7 +176,7 @@ def _whole(replies: Sequence[tuple[CoptTrace, Timeline]]) -> list[Attempt]:
 
 def _then(draft: Attempt, thought: Attempt) -> Attempt:
     """The reply that rejects `draft` if it can, removes it, and thinks as `thought` did."""
-    if draft.trace.accepted:
+    if _stands(draft.trace):
         return draft
     raw_ids = draft.trace.raw_ids + thought.trace.raw_ids
     later = ("thinking", "answer", "thinking_end", "finish_reason", "thinking_tokens", "answer_tokens")
@@ -201,7 +206,7 @@ def _row(caller: Caller, row: int, trace: CoptTrace, timeline: Timeline) -> Reco
         **{name: stored[name] for name in ("draft_tokens", "running_scores")},
         "skip_tokens": timeline.starts.get("draft", 0),
         "self_check_tokens": trace.side_tokens,
-        "always_accepted": trace.accepted,
+        "always_accepted": _stands(trace),
         "drafts_agree": None,
         "attempts": {"draft": draft | {"ungated": {name: ungated[name] for name in WAITS}}},
     }

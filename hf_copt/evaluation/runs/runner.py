@@ -11,6 +11,7 @@ import torch
 from hf_copt.backends.protocol import Backend, fitting_prompt
 from hf_copt.core.calibrated import warn_of_other_use
 from hf_copt.core.config import CoptConfig, gate_name, is_on
+from hf_copt.core.formats.detection import only_thinks
 from hf_copt.core.validation import stored_threshold
 from hf_copt.evaluation.data import Problem
 from hf_copt.evaluation.runs.attempts import generate_rows
@@ -108,7 +109,7 @@ def _generate(plan: RunPlan, folder: RunFolder) -> None:
         if len(done) < settings.prompts and folder.description()["versions"] != versions():
             plan.say(f"Those were made with other versions: {folder.description()['versions']}.")
     if len(done) < settings.prompts:
-        config = plan.model.backend.config(plan.copt, advise=False)
+        config = _config(plan)
         _check_options(plan, config)
         _check_prompts(plan)
         if workers.leads:
@@ -123,6 +124,15 @@ def _generate(plan: RunPlan, folder: RunFolder) -> None:
                 folder.append(workers.rank, rows)
                 progress.end_batch()
     workers.wait()
+
+
+def _config(plan: RunPlan) -> CoptConfig:
+    """The options in force. A model that can only think makes no draft, unless it is told to."""
+    backend = plan.model.backend
+    config = backend.config(plan.copt, advise=False)
+    if config.draft is None and config.ensure_answer and only_thinks(backend.vocabulary):
+        return backend.config({**plan.copt, "draft": False}, advise=False)
+    return config
 
 
 def _rounds(plan: RunPlan) -> int:
@@ -183,7 +193,10 @@ def _check_options(plan: RunPlan, config: CoptConfig) -> None:
             "--show-draft never or --preset fast, and leave out --no-ensure-answer."
         )
     if plan.settings.drafts_only and config.draft is False:
-        raise ValueError("With draft=False there are no drafts to score. Leave out --drafts-only or --think-share.")
+        raise ValueError(
+            "With draft=False, or a model that can only think, there are no drafts to score. Pass --draft, or leave "
+            "out --drafts-only or --think-share."
+        )
 
 
 def _in_force(config: CoptConfig) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from hf_copt.cli.flags import COPT_FLAGS
 from hf_copt.cli.main import main
 from hf_copt.core.config import OPTION_NAMES
 from hf_copt.core.events import TokenEvent
-from hf_copt.engine import strategies
+from hf_copt.engine import running
 
 FLAGS = ["--model", str(MODELS / "qwen3"), "--tau-a", "0.01", "--tau-r", "0.003", "--max-new-tokens", "160"]
 
@@ -110,13 +110,13 @@ def test_chat_keeps_one_prompt_cache_unless_told_not_to(flags, kept, monkeypatch
     ],
 )
 def test_the_commands_guess_tokens_where_that_pays(name, flags, guesses, monkeypatch):
-    seen, factory = [], strategies.stepper_factory
+    seen, factory = [], running.stepper_factory
 
-    def note(request, *args):
+    def note(request, *args, **options):
         seen.append(request.generation_config.prompt_lookup_num_tokens)
-        return factory(request, *args)
+        return factory(request, *args, **options)
 
-    monkeypatch.setattr(strategies, "stepper_factory", note)
+    monkeypatch.setattr(running, "stepper_factory", note)
     assert main(["ask", EASY, "--json", *FLAGS, "--model", str(MODELS / name), *flags]) == 0
     assert seen == [guesses]
 
@@ -148,7 +148,9 @@ class Interrupt:
             raise KeyboardInterrupt
 sys.meta_path.insert(0, Interrupt())
 sys.exit(hf_copt_command.main())"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", script, "ask", "Why?", "--model", "none"], capture_output=True, text=True
+    )
     assert (done.returncode, done.stderr) == (130, "\n")
 
 
@@ -186,7 +188,7 @@ def test_a_missing_model_folder_is_named(tmp_path):
 
 
 def test_every_copt_option_is_a_flag():
-    assert {*COPT_FLAGS, "calibrated_for"} == set(OPTION_NAMES)
+    assert {*COPT_FLAGS, "calibrated_for", "auto_lookup"} == set(OPTION_NAMES)
 
 
 @pytest.mark.parametrize("command", ["ask", "chat", "eval", "calibrate"])
