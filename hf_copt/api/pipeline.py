@@ -12,14 +12,16 @@ from transformers.pipelines import PIPELINE_REGISTRY
 from transformers.pipelines.text_generation import ReturnType
 from transformers.utils.chat_template_utils import Chat
 
-from hf_copt.common.prompting import _as_template_takes, default_budget
+from hf_copt.common.prompting import as_template_takes, default_budget, with_thinking
 from hf_copt.core.config import OPTION_NAMES
+from hf_copt.core.rows.rules import Role
 from hf_copt.core.validation import generation_setting, whole_number
 from hf_copt.engine.call.support import position_limit
 from hf_copt.engine.replies import DEFAULT_RUNNING_ROWS, Reply, generate_replies
 
 TASK = "copt-text-generation"
 Result = list[dict[str, Any]]  # a record for each of `num_return_sequences`
+_STOCK: Any = TextGenerationPipeline  # its methods have no annotations
 
 # What `text-generation` takes and this task cannot honour: the values that ask for nothing, and the remedy.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -53,7 +55,7 @@ class CoptPipeline(TextGenerationPipeline):
             given["stop_strings"] = stop
         if given.get("copt_enabled") is False and (own := sorted({*OPTION_NAMES, "copt_config"} & given.keys())):
             raise ValueError(f"`{own[0]}` has no effect with copt_enabled=False. Leave one out.")
-        reading, running, writing = super()._sanitize_parameters(**given)
+        reading, running, writing = _STOCK._sanitize_parameters(self, **given)
         running.pop("prefix_length", None)
         return reading, running, writing
 
@@ -61,8 +63,10 @@ class CoptPipeline(TextGenerationPipeline):
         """The result for one prompt, a list of them for a list, and otherwise an iterator that reads lazily."""
         slots = next(size for size in (batch_size, self._batch_size, DEFAULT_RUNNING_ROWS) if size is not None)
         own = self._preprocess_params, self._forward_params, self._postprocess_params
-        parameters = [{**first, **later} for first, later in zip(own, self._sanitize_parameters(**kwargs), strict=True)]
-        results = partial(self._results, whole_number("batch_size", slots, 1), *parameters)
+        reading, running, writing = [
+            {**first, **later} for first, later in zip(own, self._sanitize_parameters(**kwargs), strict=True)
+        ]
+        results = partial(self._results, whole_number("batch_size", slots, 1), reading, running, writing)
         if isinstance(text_inputs, str | Chat) or _is_chat(text_inputs):
             (result,) = results([text_inputs])
             return result
@@ -102,7 +106,8 @@ class CoptPipeline(TextGenerationPipeline):
                 asked[number] = self._prompt(item, reading)
                 yield asked[number][1]
 
-        finished, due, role = dict[int, Reply](), 0, "reply" if enabled else "ordinary"
+        role: Role = "reply" if enabled else "ordinary"
+        finished, due = dict[int, Reply](), 0
         for reply in generate_replies(self.model, read(), max_running_rows=slots, role=role, **arguments):
             finished[reply.index] = reply
             while all(index in finished for index in range(due * copies, (due + 1) * copies)):
@@ -113,7 +118,7 @@ class CoptPipeline(TextGenerationPipeline):
     def _prompt(self, item: Any, reading: dict[str, Any]) -> tuple[str | Chat, list[int]]:
         """The item as it is returned, and its tokens. A chat is rendered with thinking switched on."""
         if isinstance(item, str):
-            return item, self.preprocess(item, **reading)["input_ids"][0].tolist()
+            return item, _STOCK.preprocess(self, item, **reading)["input_ids"][0].tolist()
         if not isinstance(item, Chat) and not _is_chat(item):
             raise TypeError(
                 f"Each prompt must be a string or a list of messages, but one is a {type(item).__name__}. For a column "
@@ -121,9 +126,10 @@ class CoptPipeline(TextGenerationPipeline):
             )
         chat = item if isinstance(item, Chat) else Chat(item)
         template = str(getattr(self.tokenizer, "chat_template", None) or "")
-        arguments = ({"enable_thinking": True} if template else {}) | reading.get("tokenizer_encode_kwargs", {})
-        taken: Any = [_as_template_takes(message, template) for message in chat.messages]
-        inputs = self.preprocess(Chat(taken), **reading | {"tokenizer_encode_kwargs": arguments})
+        given = reading.get("tokenizer_encode_kwargs", {})
+        arguments = with_thinking(given) if template else given
+        taken: Any = [as_template_takes(message, template) for message in chat.messages]
+        inputs = _STOCK.preprocess(self, Chat(taken), **reading | {"tokenizer_encode_kwargs": arguments})
         return chat, inputs["input_ids"][0].tolist()
 
     def _record(
@@ -160,7 +166,7 @@ def _is_chat(item: object) -> bool:
 def _continued(text: str, answer: str, reply: Reply, tokenizer: Any) -> str:
     """`text` and its answer. An answer has no whitespace in front, so this puts back what parts the two."""
     if reply.trace.verdict == "no_draft" and not reply.trace.thinking:
-        written = tokenizer.decode(reply.tokens, skip_special_tokens=True)
+        written: str = tokenizer.decode(reply.tokens, skip_special_tokens=True)
         return text + written[: len(written) - len(written.lstrip())] + answer
     return text + ("" if text[-1:].isspace() or not answer else " ") + answer
 

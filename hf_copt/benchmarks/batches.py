@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig, pipeline
 
-from hf_copt.api.pipeline import TASK
+from hf_copt.api.pipeline import CoptPipeline
 from hf_copt.benchmarks.measure import measure, peak_mib, spread
 from hf_copt.benchmarks.texts import QUESTIONS
 from hf_copt.core.config import CoptConfig
@@ -57,7 +57,7 @@ def compare_batches(model: Any, tokenizer: Any, workload: ManyPrompts) -> dict[s
     job = _Job(model, tokenizer, workload, workload.prompts)
     _Job(model, tokenizer, workload, 2).copt()
     ours = [measure(model, job.copt).seconds]
-    others = {"fixed_batches": job.fixed_batches, "stock_pipeline": job.stock_pipeline}
+    others: dict[str, Callable[[], object]] = {"fixed_batches": job.fixed_batches, "stock_pipeline": job.stock_pipeline}
     seconds = {name: measure(model, run).seconds for name, run in others.items()}
     ours.append(measure(model, job.copt).seconds)
     others = {"stock_generate_batch": job.stock_manager, "always_thinking": job.always_thinking}
@@ -96,7 +96,7 @@ class _Job:
         self._options = {"do_sample": False, "max_new_tokens": self._budget, "eos_token_id": self._end}
         self._options["pad_token_id"] = tokenizer.pad_token_id
         self._options |= {"logits_processor": [self._end_rows], "add_special_tokens": False, "return_tensors": True}
-        self._pipe = pipeline(TASK, model, tokenizer=tokenizer, device=model.device, batch_size=workload.batch_size)
+        self._pipe = CoptPipeline(model=model, tokenizer=tokenizer, device=model.device, batch_size=workload.batch_size)
 
     def settings(self) -> dict[str, Any]:
         scripts, count = self._scripts, len(self._scripts)
@@ -114,7 +114,7 @@ class _Job:
 
         def gate(draft: Any) -> bool:
             self._thinking.update([first + draft.row] if scripts[draft.row].rejected else [])
-            return scripts[draft.row].rejected
+            return bool(scripts[draft.row].rejected)
 
         # The verdicts are the recorded ones, but the real gate's side pass is paid for.
         paid = ["mixed" if can_self_check(Vocabulary(self._tokenizer), CoptConfig()) else "entropy"]

@@ -44,7 +44,7 @@ def split_options(options: Mapping[str, Any]) -> tuple[CoptConfig, dict[str, Any
     return config, others
 
 
-def _as_template_takes(message: Mapping[str, Any], template: str) -> dict[str, Any]:
+def as_template_takes(message: Mapping[str, Any], template: str) -> dict[str, Any]:
     """The message in a form of which `template` drops nothing in silence."""
     taken = dict(message)
     if taken["role"] == "developer" and "developer" not in template:
@@ -77,6 +77,12 @@ def default_budget(positions: int | None, prompt_length: int) -> int:
     return room if 0 < room < DEFAULT_MAX_NEW_TOKENS else DEFAULT_MAX_NEW_TOKENS
 
 
+def with_thinking(template_args: Mapping[str, Any]) -> dict[str, Any]:
+    """A chat template's arguments with thinking switched on under each of its names, unless they set one."""
+    thinks = next((template_args[name] for name in THINKING_SWITCHES if name in template_args), True)
+    return {**dict.fromkeys(THINKING_SWITCHES, thinks), **template_args}
+
+
 def prompt_ids(
     vocabulary: Vocabulary,
     chat: Chat,
@@ -98,12 +104,11 @@ def prompt_ids(
                 "turns. Use its instruct version for those."
             )
         return tokenise(vocabulary.tokenizer, chat[0]["content"] + "\n", positions, add_special_tokens=True)
-    thinks = next((template_args[name] for name in THINKING_SWITCHES if name in template_args), True)
     # mistral-common has its chat format in code, and takes no arguments for it.
-    arguments: dict[str, Any] = {**dict.fromkeys(THINKING_SWITCHES, thinks), **template_args} if template else {}
+    arguments = with_thinking(template_args) if template else {}
     if tools:
         arguments["tools"] = list(tools)
-    messages = [_as_template_takes(message, template) for message in chat]
+    messages = [as_template_takes(message, template) for message in chat]
     try:
         prompt: Any = vocabulary.tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=not template, return_dict=False, **arguments

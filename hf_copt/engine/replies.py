@@ -142,7 +142,7 @@ def _in_batches(
             own["on_event"] = lambda event, first=rows: on_event(replace(event, row=first + event.row))
         if allowed is not None:
             own["prefix_allowed_tokens_fn"] = lambda prompt, ids, first=prompts: allowed(first + prompt, ids)
-        output = generate(**_inputs(group, budget) | arguments | own)
+        output: Any = generate(**_inputs(group, budget) | arguments | own)
         for index, (tokens, trace) in enumerate(zip(output._tokens, output.traces, strict=True), rows):
             yield Reply(index, tokens, trace)
         prompts, rows, group = prompts + len(group), rows + len(output.traces), list(islice(later, size))

@@ -1,5 +1,6 @@
 """The two `custom_generate` strategies: from a call's arguments to its result."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ def recipe(*args: Any, model: Any, strategy: str = "copt", **kwargs: Any) -> Any
     """The entry of a Hub recipe, which may stand in for a model's whole `generate`."""
     asked = kwargs.get("custom_generate")
     if asked is not None and asked not in STRATEGIES:
+        if "transformers.cli" in sys.modules:  # `transformers serve` passes on what a request names
+            raise ValueError(f"A request can only name {' or '.join(STRATEGIES)} as `custom_generate`. Leave it out.")
         return GenerationMixin.generate(model, *args, **kwargs)
     one_of("strategy", strategy, STRATEGIES)
     return STRATEGIES[asked or strategy](*args, model=model, **kwargs)

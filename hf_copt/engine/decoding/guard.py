@@ -154,9 +154,6 @@ class GenerationGuard(StoppingCriteria):
             return self._call is None or self._call() is not call
         return not torch.equal(previous, input_ids[:, :-1][:, : previous.shape[1]])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_previous": None, "_call": None}
-
 
 def _has_little_variety(block: str) -> bool:
     """Whether a block may be a ruler, a table's divider or part of a box, however its characters are tokenised."""
