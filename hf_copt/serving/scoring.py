@@ -17,7 +17,7 @@ ENTROPY_TOKENS = 20  # vLLM's default `max_logprobs`
 MAX_NAMED_TOKENS = 256  # vLLM's limit for `logprob_token_ids`
 # Side passes pause while they have prefilled more than this many times a row's length. They get that far only where the
 # prefix cache is off or too small, and their cost would grow with the square of the thought.
-MAX_PREFILLS = 8
+MAX_PREFILLS = 4
 
 
 class Scorer:

@@ -192,7 +192,7 @@ def test_side_passes_prefill_in_proportion_to_the_thought_and_all_run_if_it_is_c
             prefilled += len(request.ids) - request.cached_tokens
         else:
             request.tokens.append((comma if len(job.row.raw) % 10 == 0 else rng.choice(words), {}))
-    assert asked[-1] > 1800 and prefilled <= 9 * asked[-1]
+    assert asked[-1] > 1800 and prefilled <= 5 * asked[-1]
     assert (sum(asked) > 12 * asked[-1]) == cached
     assert (len({later - earlier for earlier, later in pairwise(asked)}) == 1) == cached
 
