@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -86,9 +86,13 @@ def batch(
         "generation": generation,
         "seed": None if seed is None else whole_number("seed", seed, 0),
     }
+    file = ReplyFile(out, shared=workers.count > 1)
+    if settings["dtype"] == "auto" and next(file.lines(), None):
+        # On a CPU the choice depends on the free memory, and a job must go on with the weights that it began with.
+        loading = replace(loading, dtype=(file.job() or {}).get("cpu_dtype") or dtype)
     job = _Job(
         problems=problems,
-        file=ReplyFile(out, shared=workers.count > 1),
+        file=file,
         model=loading.source(model, tokenizer, template_args, workers, copt, generation),
         settings=settings,
         options=copt | generation,
@@ -179,8 +183,9 @@ class _Job:
         """Store the settings, or refuse a model that has changed. A finished job loads it only if it may have."""
         job = self.file.job() if used else None
         if job is None:
-            job = {"source": self.problems.source, "settings": self.settings}
-            job["fingerprint"] = fingerprint(self.model.backend)
+            backend = self.model.backend
+            job = {"source": self.problems.source, "settings": self.settings, "fingerprint": fingerprint(backend)}
+            job["cpu_dtype"] = str(backend.dtype).removeprefix("torch.") if backend.device.type == "cpu" else None
             job["job"] = hashed([self.settings, job["fingerprint"]])
         elif loaded or self.model.stamp() is None or self.model.stamp() != job["model_files"]:
             self.file.refuse([f"the model's {part} changed" for part in changed_parts(job, self.model.backend)])
@@ -218,7 +223,7 @@ class _Job:
             bar.update()
 
         options = self.options | {"on_event": count_token}
-        if callable(gate := options.get("gate")):
+        if callable(gate := self.options.get("gate")):
             options["gate"] = recording(gate, self.file.gate_file(rank))
         if (seed := self.settings["seed"]) is not None:
             # Neither another process nor a later run of the job may draw the same numbers again.

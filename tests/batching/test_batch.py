@@ -19,6 +19,7 @@ from hf_copt.backends import on_transformers
 from hf_copt.backends.on_transformers import TransformersBackend
 from hf_copt.batching.output import ReplyFile
 from hf_copt.cli.main import main
+from hf_copt.common import loading
 from hf_copt.engine.replies import generate_replies
 from hf_copt.evaluation.graders.tool_calls import read_calls
 
@@ -170,6 +171,15 @@ def test_a_gate_function_that_scores_in_another_way_is_refused(tmp_path):
         batch(**options)
     options["out"].unlink()
     assert batch(**options) == batch(**options)
+
+
+def test_a_job_goes_on_in_its_own_dtype_when_less_memory_is_free(tmp_path, monkeypatch):
+    out = tmp_path / "out.jsonl"
+    options = OPTIONS | {"device": "cpu", "data": ROWS[:2], "model": MODELS / "qwen3", "out": out}
+    whole = hf_copt.batch(**options)
+    out.write_bytes(out.read_bytes()[:-9])
+    monkeypatch.setattr(loading, "choose_dtype", lambda _, device, dtype, *__: dtype.replace("auto", "bfloat16"))
+    assert hf_copt.batch(**options) == whole
 
 
 def test_a_model_that_was_changed_in_memory_is_refused(used, monkeypatch):
