@@ -14,6 +14,7 @@ from testbed import EASY, EXIT_TEXT, HARD, MIXED, MODELS, NAMES, ROOT, SMOL, loa
 from vllm_support import assert_as_recorded, assert_same_trace, cases_of, close
 
 import hf_copt
+from hf_copt.backends.on_vllm import VllmBackend
 from hf_copt.common.prompting import prompt_ids
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows import draft
@@ -97,6 +98,25 @@ class TestFamilies:
         same = check_recorded(llm, cases_of(name), show_draft="adaptive")
         print(f"{name}, adaptive: {sum(same)} of {len(same)} rows that think have the recorded tokens")
         assert sum(same) >= len(same) // 3
+
+    @on_families("qwen3")
+    def test_a_prompt_is_read_when_a_slot_frees_and_a_row_is_reported_when_it_finishes(self, family):
+        backend, log = VllmBackend(family[1], {}), []
+
+        def prompts():
+            for question in (HARD, EASY, EASY):
+                log.append("read")
+                yield backend.prompt_ids([{"role": "user", "content": question}])
+
+        options = {"draft": False, "max_new_tokens": 160, "do_sample": False}
+        events, finished = [], {}
+        for index, trace in backend.run(prompts(), options | {"max_running_rows": 2, "on_event": events.append}):
+            assert events[-1] == hf_copt.TraceEvent(index, trace)
+            log.append(index)
+            finished[index] = trace.raw_ids
+        assert log[:4] == ["read", "read", 1, "read"]
+        want = run("qwen3", [HARD, EASY, EASY], draft=False, tau_a=None, tau_r=None).traces
+        assert finished == {index: trace.raw_ids for index, trace in enumerate(want)}
 
     @on_families(*NAMES)
     def test_side_passes_and_hedges_leave_the_tokens_of_generate_alone_and_in_a_batch(self, family):
