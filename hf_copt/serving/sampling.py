@@ -88,7 +88,8 @@ def _most_tokens(row: Row) -> int:
     config, limits = row.rules.config, [row.rules.max_new_tokens, row.positions_left]
     if row.next_choice().constrained:
         return min(limits)
-    if row.phase == "draft" and not config.judge_after and config.draft_max_new_tokens > len(row.text):
+    may_go_on = config.judge_after or row.rules.judges_at_cap
+    if row.phase == "draft" and not may_go_on and config.draft_max_new_tokens > len(row.text):
         limits.append(config.draft_max_new_tokens - len(row.text))
     if row.phase == "thinking" and config.max_thinking_tokens:
         limits.append(config.max_thinking_tokens - len(row.text))

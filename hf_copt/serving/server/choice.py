@@ -45,7 +45,7 @@ class Choice:
         if draft is None or self._judged:
             return
         self._judged = draft.verdict is not None
-        verdict = (not draft.rejected, draft.verdict, self.row.rules.gates[0].name, draft.score)
+        verdict = (draft.accepted, draft.verdict, self.row.rules.gates[0].name, draft.score)
         judged, tokens, self._draft_read = self._judged, draft.ids[self._draft_read :], len(draft.ids)
         text = self._draft.add(tokens, last=judged)
         if text := text if self._drafted else text.lstrip():

@@ -34,9 +34,10 @@ logger = logging.getLogger("vllm.hf_copt")
 
 def tokens_by_phase(trace: CoptTrace) -> dict[str, int]:
     """Without `side` and `dropped` they add up to `total_tokens`. A draft that stands is the answer."""
-    rejected = 0 if trace.accepted else trace.draft_tokens
+    stood = trace.accepted or trace.verdict == "budget"
+    rejected = 0 if stood else trace.draft_tokens
     # A rejected draft that stands in for the answer was paid for once.
-    answer = min(trace.answer_tokens, trace.total_tokens - (0 if trace.accepted else trace.draft_steps))
+    answer = min(trace.answer_tokens, trace.total_tokens - (0 if stood else trace.draft_steps))
     text = {"rejected_draft": rejected, "thinking": trace.thinking_tokens, "answer": answer}
     markers = max(0, trace.total_tokens - sum(text.values()))
     return text | {"markers": markers, "side": trace.side_tokens, "dropped": trace.dropped_tokens}
@@ -77,13 +78,12 @@ def record_overturned(overturned: int, compared: int) -> None:
 
 
 def _passed(trace: CoptTrace) -> str:
-    """A draft that stands only for want of budget has not passed its gate."""
-    return str(trace.accepted and trace.verdict != "budget").lower()
+    return str(trace.accepted).lower()
 
 
 @cache
 def _warn_of_budget() -> None:
     logger.warning(
-        "A draft stood without passing its gate, as its request's max_tokens left no room to think: that takes three "
-        'times the length of the draft. From now on only copt:drafts_total{verdict="budget"} counts these.'
+        "A draft stood without passing its gate, as its request's max_tokens left no room to think: that takes the "
+        'length of the draft and up to 64 tokens. From now on only copt:drafts_total{verdict="budget"} counts these.'
     )
