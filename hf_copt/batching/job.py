@@ -120,11 +120,7 @@ def _survey(problems: Problems) -> tuple[str, int, list[str]]:
 
 
 def _stored(option: Any) -> Any:
-<<<<<<< HEAD
     return repr(option) if is_share(option) else f"{plain_name(option)}()" if callable(option) else option
-=======
-    return repr(option) if is_share(option) else plain_name(option) if callable(option) else option
->>>>>>> 759016a (Check batch's gate function by its scores, and stop hashing bytecode)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,17 +141,7 @@ class _Job:
         if not self.workers.leads:
             return self._fill()
         with self.file.locked():
-<<<<<<< HEAD
             self._check_settings()
-=======
-            if used := next(self.file.lines(), None) and self.file.job():
-                self.file.refuse(differences(used["settings"], self.settings))
-                if callable(gate := self.options.get("gate")):
-                    self.file.refuse(gate_changes(gate, recorded_calls(self.file.gate_files())))
-            else:
-                for path in self.file.gate_files():
-                    path.unlink()
->>>>>>> 759016a (Check batch's gate function by its scores, and stop hashing bytecode)
             self.file.mend()
             for caution in cautions:
                 warnings.warn(printable(caution), stacklevel=3)
@@ -242,9 +228,6 @@ class _Job:
         if (seed := self.settings["seed"]) is not None:
             # Neither another process nor a later run of the job may draw the same numbers again.
             torch.manual_seed(hash((seed, rank, len(done))) % 2**32)
-        options: dict[str, Any] = self.options | {"on_event": count_token}
-        if callable(gate := options.get("gate")):
-            options["gate"] = recording(gate, self.file.gate_file(rank))
         with bar:
             Answerer(
                 backend=self.model.backend,

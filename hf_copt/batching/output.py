@@ -74,13 +74,6 @@ class ReplyFile:
             )
         return job
 
-    def gate_file(self, part: int) -> Path:
-        """Where a process stores the calls of a gate function."""
-        return self.path.with_name(f"{self.path.name}.gate_calls{part}")
-
-    def gate_files(self) -> list[Path]:
-        return sorted(self.path.parent.glob(f"{glob.escape(self.path.name)}.gate_calls[0-9]*"))
-
     def describe(self, job: Mapping[str, Any]) -> None:
         write_json(self.settings_path, {"kind": _KIND, "format_version": BATCH_VERSION, **job})
 

@@ -316,12 +316,3 @@ def test_two_processes_finish_what_one_began(finished, tmp_path):
     assert done.stdout.count("Prompts:   10") == 1
     assert "process 1: 100%" in done.stderr
     assert lines(out) == lines(finished[0])
-
-
-def test_a_gate_function_must_give_its_stored_scores_again(tmp_path):
-    scores = [0.0]
-    options = {"rows": ROWS[:2], "gate": lambda draft: scores[0]}
-    assert batch(tmp_path / "out.jsonl", **options) == batch(tmp_path / "out.jsonl", **options)
-    scores[0] = 1.0
-    with pytest.raises(ValueError, match="now scores it 1"):
-        batch(tmp_path / "out.jsonl", **options)
