@@ -22,13 +22,13 @@ def row(scores, right, length=10, running=(), exits=()):
     return known | {"scores": scores, "draft_tokens": length, "running_scores": running, "attempts": attempts}
 
 
-def choose(rows, exits=(), copt=None):
+def choose(rows, exits=(), copt=None, gate=None):
     settings = {"model": "m", "prompts": len(rows), "standard": "answers", "grader": "exact", "tau_r": [None]}
     run = {
         "settings": settings | {"copt": copt or {}, "generation": {}},
         "in_force": {"show_draft": "never", "exits": list(exits), "options": copt or {}},
     }
-    return choose_by_risk(Table(rows, run), run, None, 0.1, 0.9, "tokens")
+    return choose_by_risk(Table(rows, run), run, gate, 0.1, 0.9, "tokens")
 
 
 def test_the_bound_holds_when_the_gate_is_chosen():
@@ -62,12 +62,14 @@ def test_the_bound_covers_answers_lost_to_an_early_exit():
     assert exits.count((0.8, False)) > 30
 
 
+@pytest.mark.parametrize("gate", ["kappa", "logprob"])
 @pytest.mark.parametrize("fixed", [{}, {"give_up": 9.0, "draft_max_new_tokens": 999}])
-def test_lost_drafts_are_given_up_by_length_and_by_running_score(fixed):
-    good = [row({"logprob": 0.1}, True, 20 + at % 20, [(16, 0.2)]) for at in range(100)]
-    rambling = [row({"logprob": 0.9}, False, 300, [(16, 0.2)])] * 50
-    doubtful = [row({"logprob": 0.9}, False, 35, [(16, 0.8)])] * 50
-    policy, calibration = choose(good + rambling + doubtful, copt=fixed)
-    limits = {name: calibration[name] for name in ("give_up", "draft_max_new_tokens")}
-    assert limits == (fixed or {"give_up": 0.5, "draft_max_new_tokens": 40})
+def test_lost_drafts_are_given_up_by_running_score_and_under_kappa_by_length(fixed, gate):
+    low, high = (dict.fromkeys(("kappa", "logprob"), score) for score in (0.1, 0.9))
+    good = [row(low, True, 20 + at % 20, [(16, 0.2)]) for at in range(100)]
+    rambling = [row(high, False, 300, [(16, 0.2)])] * 50
+    doubtful = [row(high, False, 35, [(16, 0.8)])] * 50
+    policy, calibration = choose(good + rambling + doubtful, copt=fixed, gate=gate)
+    limits = {name: calibration.get(name) for name in ("give_up", "draft_max_new_tokens")}
+    assert limits == (fixed or {"give_up": 0.5, "draft_max_new_tokens": 40 if gate == "kappa" else None})
     assert (0.1 <= policy.tau_a < 0.9, calibration["expected"]["accepted"]) == (True, 0.5)

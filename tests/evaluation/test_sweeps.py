@@ -167,6 +167,17 @@ def test_a_gate_with_an_exit_and_a_running_score(fast, gate):
     assert {"gave_up", "score"} <= {trace.verdict for trace in traces}
 
 
+@pytest.mark.parametrize("in_force", ["kappa", "self_check"])
+def test_kappa_rejects_a_draft_at_its_cap_and_every_other_gate_judges_it_there(tmp_path, in_force):
+    fixed = {"draft_max_new_tokens": 22, "show_draft": "never"}
+    _, table, _ = evaluate(tmp_path, gate=in_force, gates=["kappa", "self_check"], **fixed)
+    for gate in ("kappa", "logprob", "self_check"):
+        options = {"gate": gate, "tau_a": median(table.scores[gate])}
+        traces = real(**options, **fixed)
+        assert_equal(copt(table, **options), traces)
+        assert any(trace.accepted and trace.draft_tokens > 22 for trace in traces) == (gate != "kappa")
+
+
 def test_a_model_that_can_only_think_is_measured_without_drafts(tmp_path, monkeypatch):
     for module in ("core.rows.setup", "evaluation.runs.runner"):
         monkeypatch.setattr(f"hf_copt.{module}.only_thinks", lambda vocabulary: True)

@@ -60,7 +60,8 @@ def cheapest_policy(table: Table, strictest: Policy, allowed: int, cost: str, fi
 
     if table.hides_draft(policy) and not np.isnan(table.lengths).any():
         passed = table.accepted(gate, tau_a) & judged
-        if "draft_max_new_tokens" not in fixed:
+        # Any other gate would judge a draft at the new cap, by a score that the run does not have.
+        if gate == "kappa" and "draft_max_new_tokens" not in fixed:
             # A cap above every draft that there was room to reject might find no room to think.
             longest = table.lengths[~table.always_accepted].max(initial=0)
             caps = [int(length) + 1 for length in quantiles(table.lengths[passed], LIMIT_QUANTILES) if length < longest]

@@ -107,7 +107,7 @@ class Drafts:
             for gate in _GATES:
                 columns[f"{gate} score"].append(float(row["scores"].get(gate, math.nan)))
                 columns[f"{gate} scored"].append(gate in row["scores"])
-            for name in ("always_accepted", "drafts_agree"):
+            for name in ("always_accepted", "drafts_agree", "capped"):
                 columns[name].append(bool(row.get(name)))
             for name in ("draft_tokens", "skip_tokens"):
                 columns[name].append(row.get(name, math.nan))
@@ -129,7 +129,8 @@ class Drafts:
         # A run that was begun by an earlier release has some gates' scores for only part of its drafts. Those gates
         # are left out, or a draft with no score would seem to stand. Only kappa leaves the shortest drafts unscored.
         missing = {gate: self._scored["logprob"] & ~scored for gate, scored in self._scored.items()}
-        missing["kappa"] &= values["draft_tokens"] > _SHORT_DRAFT
+        self._capped: Flags = values["capped"] == 1  # Kappa rejects these unread.
+        missing["kappa"] &= (values["draft_tokens"] > _SHORT_DRAFT) & ~self._capped
         usable = (gate for gate in _GATES if self._scored[gate].any() and not missing[gate].any())
         self.scores: dict[str, Numbers] = {gate: values[f"{gate} score"] for gate in (self.gate, *usable, "logprob")}
         self.always_accepted: Flags = values["always_accepted"] == 1
@@ -143,7 +144,7 @@ class Drafts:
 
     def stands(self, gate: str) -> Flags:
         """Where the draft stands at any threshold: it has no score by this gate, or there is no room to think."""
-        return self.no_room | (self.draft.completed & ~self._scored[gate])
+        return self.no_room | (self.draft.completed & ~self._scored[gate] & ~self._capped)
 
     def gated(self, gate: str) -> Flags:
         """Where the threshold decides."""

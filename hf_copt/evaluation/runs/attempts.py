@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -21,6 +22,9 @@ from hf_copt.evaluation.runs.timing import Cost, Timeline
 NEVER_THINK = {**UNSCORED, "draft": True, "tau_a": math.inf, "draft_max_new_tokens": 0}
 # Two greedy drafts always agree, so in a greedy run the second is sampled.
 SECOND_DRAFT_SAMPLING = {"do_sample": True, "temperature": 0.7}
+# It rejects every draft, as -inf does, but has a gate judge a draft that reaches its cap.
+REJECT_ALL = -sys.float_info.max
+MOST_REDRAWS = 4
 WAITS = ("reply_seconds", "first_token_seconds")
 
 Record = dict[str, Any]
@@ -44,7 +48,7 @@ def generate_rows(caller: Caller, exits: Sequence[float], thinking_off: bool) ->
     # Thinking that never sees the draft is that of always thinking, so it is done once.
     shared = settings.drafts_only or hides_draft(config)
     role: Role = "draft" if shared else "reply"
-    rejecting: dict[str, Any] = {"tau_a": -math.inf, "tau_r": settings.tau_r[0]}
+    rejecting: dict[str, Any] = {"tau_a": REJECT_ALL, "tau_r": settings.tau_r[0]}
     rejecting["record_gates"] = [*_scored_gates(caller), *(config.record_gates or ())]
     if config.draft is False:
         first = [_no_draft(caller)] * len(caller.prompts)
@@ -54,6 +58,8 @@ def generate_rows(caller: Caller, exits: Sequence[float], thinking_off: bool) ->
     drafts, traces = _whole(first), [trace for trace, _ in first]
     if config.judge_after and config.draft is not False:
         traces = _let_drafts_stand(caller, rows, rejecting)
+    if config.ensure_answer and config.draft_max_new_tokens:
+        _finish_capped_drafts(caller, rows, traces, rejecting)
     attempts = {copt_key(settings.tau_r[0]): dict(enumerate(drafts))}
     if not settings.drafts_only:
         thoughts = _thoughts(caller, rows, exits)
@@ -83,13 +89,35 @@ def _let_drafts_stand(caller: Caller, rows: Sequence[Record], rejecting: Mapping
     """With `judge_after`, the drafts so far were cut at their verdicts. These go on to their ends."""
     standing = caller.generate({**rejecting, "tau_a": math.inf}, role="draft")
     for at, (row, (trace, timeline)) in enumerate(zip(rows, standing, strict=True)):
-        own = _row(caller, at, trace, timeline)
-        row |= {name: own[name] for name in ("scores", "kappa_a", "draft_logprob")}
-        row["attempts"] = {
-            "draft": own["attempts"]["draft"] | {"completed": trace.completed},
-            "rejected draft": row["attempts"]["draft"],
-        }
+        _take_standing(row, _row(caller, at, trace, timeline), trace)
     return [trace for trace, _ in standing]
+
+
+def _finish_capped_drafts(
+    caller: Caller, rows: Sequence[Record], traces: list[CoptTrace], rejecting: Mapping[str, Any]
+) -> None:
+    """Every gate but kappa judges a draft at its cap, and may let it finish. Put those drafts in `rows` and `traces`.
+
+    A sampled draft is drawn until it reaches the cap again, so that long drafts keep their share.
+    """
+    cap, scored = caller.config.draft_max_new_tokens, [caller.config.gate, *rejecting["record_gates"]]
+    gate, *others = [each for each in scored if each != "kappa"] or ["logprob"]
+    options = {"gate": gate, "record_gates": others or None, "tau_a": math.inf}
+    capped = [at for at, trace in enumerate(traces) if trace.draft_tokens >= cap and not _stands(trace)]
+    for draw in range(MOST_REDRAWS):
+        replies = caller.generate(options, [caller.prompts[at] for at in capped], -1 - draw, role="draft")
+        for at, (trace, timeline) in zip(list(capped), replies, strict=True):
+            if trace.draft_tokens >= cap:
+                capped.remove(at)
+                traces[at], rows[at]["capped"] = trace, True
+                _take_standing(rows[at], _row(caller, at, trace, timeline), trace)
+
+
+def _take_standing(row: Record, standing: Record, trace: CoptTrace) -> None:
+    """Give the row of a draft that was cut at its verdict the scores and the text of one that went on."""
+    row |= {name: standing[name] for name in ("scores", "kappa_a", "draft_logprob", "self_check_tokens")}
+    row["attempts"].setdefault("rejected draft", row["attempts"]["draft"])
+    row["attempts"]["draft"] = standing["attempts"]["draft"] | {"completed": trace.completed}
 
 
 def _stands(trace: CoptTrace) -> bool:
