@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import regex  # type: ignore[import-untyped]  # the dialect of response templates
 from torch.utils.data import Dataset, IterableDataset
 from transformers import AutoModelForCausalLM, TextGenerationPipeline
 from transformers.pipelines import PIPELINE_REGISTRY
@@ -14,6 +15,7 @@ from transformers.utils.chat_template_utils import Chat
 
 from hf_copt.common.prompting import as_template_takes, default_budget, with_thinking
 from hf_copt.core.config import OPTION_NAMES
+from hf_copt.core.formats.quoting import is_quoting
 from hf_copt.core.rows.rules import Role
 from hf_copt.core.validation import generation_setting, whole_number
 from hf_copt.engine.call.support import position_limit
@@ -147,7 +149,7 @@ class CoptPipeline(TextGenerationPipeline):
             return {"generated_token_ids": ids + reply.tokens, **record}
         parts: dict[str, Any] = {"content": trace.answer, "reasoning_content": trace.thinking}
         if trace.completed:
-            parts |= _tool_calls(tokenizer, ids, reply.tokens, tools)
+            parts |= _tool_calls(tokenizer, ids, reply, tools)
         if return_type == ReturnType.NEW_TEXT:
             return {"generated_text": parts.pop("content"), **parts, **record}
         if isinstance(prompt, str):
@@ -171,18 +173,28 @@ def _continued(text: str, answer: str, reply: Reply, tokenizer: Any) -> str:
     return text + ("" if text[-1:].isspace() or not answer else " ") + answer
 
 
-def _tool_calls(tokenizer: Any, prompt: list[int], tokens: list[int], tools: Sequence[Any] | None) -> dict[str, Any]:
+def _tool_calls(tokenizer: Any, prompt: list[int], reply: Reply, tools: Sequence[Any] | None) -> dict[str, Any]:
     """The reply's calls and the content beside them, if it has any that the tokenizer can parse."""
-    if not getattr(tokenizer, "response_template", None):
+    field = (getattr(tokenizer, "response_template", None) or {}).get("fields", {}).get("tool_calls")
+    if not field or _quotes_a_call(reply.trace.answer, field):
         return {}
     typed = {"tools": tools} if "tools" in inspect.signature(tokenizer.parse_response).parameters else {}
     try:
-        parsed = tokenizer.parse_response(tokenizer.decode(tokens), prefix=tokenizer.decode(prompt), **typed)
+        parsed = tokenizer.parse_response(tokenizer.decode(reply.tokens), prefix=tokenizer.decode(prompt), **typed)
     except ValueError as error:
         warnings.warn(f"A reply's tool call is malformed ({error}), so it is left in `content`.", stacklevel=2)
         return {}
     calls = parsed.get("tool_calls")
     return {"content": (parsed.get("content") or "").strip(), "tool_calls": calls} if calls else {}
+
+
+def _quotes_a_call(answer: str, field: Mapping[str, Any]) -> bool:
+    """The tokenizer would take an example of a call for a real one, which the caller would then run."""
+    openers = field.get("open") or []
+    pattern = field.get("open_pattern") or "|".join(
+        map(regex.escape, [openers] if isinstance(openers, str) else openers)
+    )
+    return bool(pattern) and any(is_quoting(answer[: found.start()]) for found in regex.finditer(pattern, answer))
 
 
 def register_pipeline() -> None:

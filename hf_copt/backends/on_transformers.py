@@ -107,10 +107,6 @@ class TransformersBackend:
     def prompt_ids(self, chat: Chat, tools: Tools = ()) -> list[int]:
         return prompt_ids(self.vocabulary, chat, self.template_args, tools, self.positions)
 
-    def inputs(self, chats: Sequence[Chat]) -> dict[str, torch.Tensor]:
-        """For a call of `generate` itself, on chats of one length."""
-        return {"input_ids": torch.tensor([self.prompt_ids(chat) for chat in chats], device=self.device)}
-
     def run(
         self, prompts: Iterable[Sequence[int]], options: Mapping[str, Any], role: Role = "reply"
     ) -> Iterator[tuple[int, CoptTrace]]:

@@ -205,7 +205,8 @@ def _scripts(tokenizer: Any, workload: ManyPrompts, count: int) -> list[_Script]
 
 
 def _padding(ids: list[int], tokenizer: Any) -> int:
-    return next(index for index, token in enumerate(ids) if token != tokenizer.pad_token_id)
+    pad = tokenizer.pad_token_id
+    return next(index for index, token in enumerate(ids) if token != pad)
 
 
 def _check(steps: int, wanted: int) -> None:

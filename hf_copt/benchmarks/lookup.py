@@ -45,7 +45,7 @@ def compare_lookup(model: Any, tokenizer: Any, test: Lookup) -> dict[str, Any]:
     same = 0
     for trial in range(test.trials):
         question = f"{QUESTIONS[trial % len(QUESTIONS)]}\n\n{INSTRUCTION}"
-        ids = backend.inputs([[{"role": "user", "content": question}]])["input_ids"]
+        ids = torch.tensor([backend.prompt_ids([{"role": "user", "content": question}])], device=model.device)
         if not trial:
             generate(ids[:, -WARM_UP_TOKENS:], max_new_tokens=2, **lookup)
         events: list[Event] = []

@@ -44,7 +44,7 @@ def measure(model: Any, call: Callable[[], Any]) -> Measurement:
         return time.perf_counter()
 
     def note_prefill(module: Any, *_: Any) -> None:
-        if module is model:  # a shared prefix is read first, on a view of it
+        if module.config is model.config:  # a shared prefix is read first, on a view with a config of its own
             prefilled.append(now())
             hook.remove()
 

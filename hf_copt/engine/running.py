@@ -54,6 +54,7 @@ class Call:
         self.windows: list[list[Window]] = []
         self._rules, self._limit = _rules(request, streamer is not None), usable_positions(request, self.runner)
         self._common: CommonStart | None = None
+        self._continued = False  # whether the caller has been told of a prompt that gets no draft
 
     def row(self, index: int, prompt: Sequence[int], length: int, budget: int | None = None) -> Row:
         """The row for a `prompt` that takes `length` positions, with a `budget` of its own or else the call's."""
@@ -63,7 +64,8 @@ class Call:
         if self.request.config is None:
             return Row(index, rules, None, room, Prompt(prompt))
         row = make_row(index, prompt, rules, room)
-        if row.continues and rules.role in ("reply", "draft"):
+        if row.continues and rules.role in ("reply", "draft") and not self._continued:
+            self._continued = True
             warnings.warn(
                 "A prompt has closed thinking already, or ends part-way through the turn, so it is continued without "
                 "CopT. To use CopT, end it at the start of the turn with thinking on (enable_thinking=True).",

@@ -58,7 +58,7 @@ def generate_vllm(
         raise ValueError(f"`extra_args` has {MARKS!r}, which is for hf-copt's own use. Leave it out.")
     jobs: list[Job] = []
     for chat in chats:
-        prompt = prompt_ids(service.vocabulary, chat, template_args or {})
+        prompt = prompt_ids(service.vocabulary, chat, template_args or {}, positions=service.model.max_model_len)
         jobs += service.jobs(prompt, sampling_params, config, len(jobs), on_event=on_event)
     return run_jobs(llm, jobs)
 
@@ -70,6 +70,7 @@ def load_llm(model: str, extension: bool, dtype: str, trust_remote_code: bool, e
 
     as_options("engine_args", engine_args, (field.name for field in fields(EngineArgs)))
     own: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+    own["prefix_cache_retention_interval"] = None  # or sliding layers drop what each side pass needs of the thought
     if extension:
         check_version()
         own |= {"worker_extension_cls": EXTENSION, "enable_prompt_embeds": not engine_args.get("enforce_eager")}

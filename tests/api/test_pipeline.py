@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -130,19 +131,26 @@ def test_bad_input_names_its_cause(inputs, options, cause):
         make()(inputs, **options)
 
 
-@pytest.mark.parametrize("call", ['{"name": "add", "arguments": {"a": 1}}', '{"name": '])
-def test_tool_calls_are_parsed_and_a_malformed_one_stays_text(call, monkeypatch, recwarn):
-    tokenizer, answer = byte_tokenizer(), f"Adding.<tool_call>{call}</tool_call>"
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
+
+
+def message_for(answer, monkeypatch):
+    pipe, (trace,) = make(), usual("qwen3", [EASY])
+    pipe.tokenizer = tokenizer = byte_tokenizer()
     monkeypatch.setattr(tokenizer, "response_template", CALLS, raising=False)
-    (trace,) = usual("qwen3", [EASY])
-    reply = Reply(
-        0, tokenizer.encode(f"<think></think>{answer}<|im_end|>"), trace.from_dict(trace.to_dict() | {"answer": answer})
-    )
-    pipe = make()
-    pipe.tokenizer = tokenizer
-    message = pipe._record(task.Chat(chat("Hi")), tokenizer.encode(CHATML), reply)["generated_text"][-1]
-    if call.endswith("}"):
-        assert message["tool_calls"] == [{"type": "function", "function": json.loads(call)}]
-        assert message["content"] == "Adding."
-    else:
-        assert message["content"] == answer and "tool_calls" not in message and recwarn.pop(UserWarning)
+    reply = Reply(0, tokenizer.encode(f"<think></think>{answer}<|im_end|>"), replace(trace, answer=answer))
+    return pipe._record(task.Chat(chat("Hi")), tokenizer.encode(CHATML), reply)["generated_text"][-1]
+
+
+def test_a_tool_call_is_parsed(monkeypatch):
+    message = message_for(f"Adding.{CALL}", monkeypatch)
+    assert message["tool_calls"] == [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]
+    assert message["content"] == "Adding."
+
+
+@pytest.mark.filterwarnings("ignore:A reply's tool call is malformed")
+@pytest.mark.parametrize(
+    "answer", ['<tool_call>{"name": </tool_call>', f"Like so:\n```\n{CALL}\n```", f"Use `{CALL}`."]
+)
+def test_a_malformed_or_quoted_call_stays_text(answer, monkeypatch):
+    assert message_for(answer, monkeypatch) == {"role": "assistant", "content": answer, "reasoning_content": ""}

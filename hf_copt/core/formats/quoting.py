@@ -32,11 +32,16 @@ def real_marker(
     return None if _is_quoted(marker, before, markers, thinks) else marker
 
 
+def is_quoting(text: str) -> bool:
+    """Whether `text` ends inside code or quotation marks."""
+    return _in_code(text) or _in_quotes(text.rpartition("\n")[2])
+
+
 def _is_quoted(marker: str, before: str, markers: Markers, thinks: bool) -> bool:
     fmt, line = markers.format, before.rpartition("\n")[2]
     if marker in fmt.tool_call_closers or (marker == fmt.close_marker and (fmt.phrases or markers.header_tags)):
         return False
-    if _in_code(before) or _in_quotes(line):
+    if is_quoting(before):
         return True
     if markers.header_tags:
         return False

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hf_copt.engine.compat import attention_name, cache_keyword, set_experts, switches_experts
 from hf_copt.engine.model.attention import AttentionContext
-from hf_copt.engine.model.cpu_kernels import is_emulated, kernels_enabled
+from hf_copt.engine.model.cpu_kernels import kernels_enabled
 from hf_copt.engine.model.cudnn import without_cudnn_attention
 from hf_copt.engine.model.hooks import AdapterRows, has_caller_hooks, has_global_hooks
 from hf_copt.engine.model.longrope import short_limit, with_rotation
@@ -58,11 +58,8 @@ class ModelRunner:
         if reads_attention or unwatched:
             view = make_view(model, self.context, fast_leaves)
         self.uses_custom_attention, self.model_view = view is not None, model if view is None else view
-        # On many tokens torch's own product is as quick as ours, unless it has to emulate the dtype.
-        widens = (
-            view is not None and unwatched and fast_leaves and model.device.type == "cpu" and is_emulated(model.dtype)
-        )
-        self.prefill_model = with_fast_leaves(model, self.context) if widens else model
+        on_cpu = view is not None and unwatched and fast_leaves and model.device.type == "cpu"
+        self.prefill_model = with_fast_leaves(model, self.context) if on_cpu else model
         self.dtype, self._layer_types = model.dtype, getattr(config, "layer_types", None)
         additive = self.uses_custom_attention or (attention_name(config) in ("eager", "sdpa") and is_standard(model))
         self.takes_masks = additive and set(self._layer_types or ()) <= _MASKED_TYPES
