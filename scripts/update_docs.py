@@ -49,7 +49,7 @@ def options() -> str:
 
 
 def presets() -> str:
-    model = Model("SmolLM3-3B", can_self_check=True, can_exit_early=True)
+    model = Model._make(["SmolLM3-3B", *(True for _ in Model._fields[1:])])  # Its tokenizer can spell every question.
     known = {name: model_preset(name, {}, model, advise=False) for name in (FAST, AUTO)} | PRESETS
     return table(("`preset`", f"On {model.name}, it sets"), [(f'`"{name}"`', keywords(known[name])) for name in known])
 

@@ -31,7 +31,7 @@ def speller(tmp_path):
     """The folder of a random model that, unlike the trained ones, can read and write any text."""
     model = build("llama", vocab_size=263, max_position_embeddings=4096, pad_token_id=256, eos_token_id=258)
     model.save_pretrained(tmp_path / "speller")
-    byte_tokenizer(template=TEMPLATE).save_pretrained(tmp_path / "speller")
+    byte_tokenizer(template="{{ tools or '' }}" + TEMPLATE).save_pretrained(tmp_path / "speller")
     return tmp_path / "speller"
 
 
@@ -83,9 +83,10 @@ def test_calibrate():
 
 
 def test_tool_loop(speller, monkeypatch, capsys):
-    """The model is made to call a tool wrongly, then rightly, and then to answer."""
+    """The model is made to call a tool wrongly and rightly in one turn, and then to answer."""
     calls = [{"name": "items_in_stock", "arguments": {name: "Kettle"}} for name in ("item", "product")]
-    turns = iter([*(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls), "Yes, we have 12."])
+    written = [f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls]
+    turns = iter(["\n".join(["Let me look.", *written, ""]), "Yes, we have 12."])
     unscripted = CoptPipeline.__call__
 
     def scripted(pipe, chat, **options):
@@ -95,7 +96,7 @@ def test_tool_loop(speller, monkeypatch, capsys):
     monkeypatch.setattr(CoptPipeline, "__call__", scripted)
     chat = follow(HOW_TO / "tool-loop.md", speller)["chat"]
     refusal, result = (message["content"] for message in chat if message["role"] == "tool")
-    assert "'item'" in refusal and result == "12"
+    assert "'item'" in refusal and result == "12" and chat[1]["content"] == "Let me look."
     assert capsys.readouterr().out == "Yes, we have 12.\n"
 
 
