@@ -10,7 +10,15 @@ if not getattr(sys.modules.get("hf_copt_command"), "reading_flags", False):
     from hf_copt.api.documents import document_inputs
     from hf_copt.api.plugin import Strategy, register
     from hf_copt.core.config import CoptConfig
-    from hf_copt.core.events import ChunkEvent, TokenEvent, TraceEvent, TraceRecorder, VerdictEvent, WindowEvent
+    from hf_copt.core.events import (
+        ChunkEvent,
+        ConfirmEvent,
+        TokenEvent,
+        TraceEvent,
+        TraceRecorder,
+        VerdictEvent,
+        WindowEvent,
+    )
     from hf_copt.core.formats.format import ThinkingFormat
     from hf_copt.core.gates import Draft
     from hf_copt.core.share import ThinkShare
@@ -59,6 +67,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BoundedResult",
     "ChunkEvent",
+    "ConfirmEvent",
     "CoptConfig",
     "CoptOutput",
     "CoptTrace",

@@ -17,10 +17,10 @@ from unittest.mock import patch
 
 import smollm3
 import torch
+from hf_copt.core.rows.early_exit import DEFAULT_THRESHOLD
 from real_tasks import BUDGETS, LIMITS, SAMPLING, load_replies, problems, save_reply
 
 from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
-from hf_copt.core.rows.early_exit import DEFAULT_THRESHOLD
 from hf_copt.core.rows.row import Row
 from hf_copt.engine.decoding.batch import Batch
 

@@ -72,6 +72,8 @@ def test_traces_open_whole(release):
 def test_a_run_is_summarised_as_it_was_and_calibrates_again(stored, tmp_path, monkeypatch):
     folder, suffix = shutil.copytree(stored, tmp_path / "run"), stored.name.removeprefix("run")
     monkeypatch.delattr(hf_copt.engine.strategies, "Call")  # nothing may be generated
+    with pytest.raises(ValueError, match="Repeat the command that made the run"):
+        hf_copt.calibrate(run=folder, out=tmp_path / "again.json", max_risk=0.7)
     old, new = (
         read(folder / "summary.json"),
         hf_copt.evaluate(MODELS / "qwen3", ROWS, folder, **SETTINGS, **RUNS[suffix]),

@@ -52,7 +52,7 @@ def compare(grader: str, answer_regex: str | None, question: str, reply: str, st
     """The server's audit calls this by name, so that serving need not import evaluation. See `Auditor`."""
     from hf_copt.evaluation.graders.judge import judge_prompt
 
-    verdict = _grader(grader, answer_regex).verdict(Pair(reply, standard, False))
+    verdict = _grader(grader, answer_regex).verdict(Pair(reply, standard, False, question=question))
     return judge_prompt(question, verdict) if isinstance(verdict, Pair) else verdict
 
 

@@ -21,8 +21,8 @@ def sampling_of(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {"do_sample": sampled, **active}
 
 
-def warn_of_other_use(calibrated_for: Mapping[str, Any] | None, model_name: str, settings: Mapping[str, Any]) -> None:
-    """Warn, once for each difference, if a calibration was made with another model or other sampling.
+def warn_of_other_use(calibrated_for: Mapping[str, Any] | None, model_name: str, settings: Mapping[str, Any]) -> bool:
+    """Warn, once for each difference, if a calibration was made with another model, sampling or budget, and say so.
 
     Args:
         calibrated_for: The option of that name, from the config in force.
@@ -37,13 +37,19 @@ def warn_of_other_use(calibrated_for: Mapping[str, Any] | None, model_name: str,
     if sampling and sampling != sampling_of(settings):
         made.append(_spelt(sampling))
         used.append(_spelt(sampling_of(settings)))
+    budget, given = (calibrated_for or {}).get("max_new_tokens"), settings.get("max_new_tokens")
+    # More room changes nothing if no reply of the calibration was short of it.
+    if budget and given and (given < budget or (given > budget and (calibrated_for or {}).get("budget_ran_out"))):
+        made.append(f"max_new_tokens={budget}")
+        used.append(f"max_new_tokens={given}")
     message = (
         f"The calibration was made with {' and '.join(made)}, but is used with {' and '.join(used)}. Its share of "
         "accepted drafts and its risk bound may not hold. Use the same as it did, or run `hf-copt calibrate` again."
     )
-    if made and message not in _warned:
+    if warns := bool(made) and message not in _warned:
         _warned.add(message)
         warnings.warn(message, stacklevel=2)
+    return warns
 
 
 def _spelt(sampling: Mapping[str, Any]) -> str:

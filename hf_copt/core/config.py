@@ -34,11 +34,13 @@ from hf_copt.core.option_checks import (
     gate_names,
     gate_or_function,
     model_and_sampling,
+    probability_or_claims,
     threshold_or_share,
     two_words,
 )
 from hf_copt.core.presets import AUTO, BY_MODEL, NAMES, beneath_calibration, decided_by, load_preset, preset_or_file
 from hf_copt.core.share import ThinkShare
+from hf_copt.core.short_result import Claims
 from hf_copt.core.validation import as_options, stored_threshold, suggestion
 
 SELF_CHECK_OPTIONS = ("self_check_text", "self_check_answers")
@@ -127,7 +129,7 @@ class CoptConfig:
         choice("adaptive", "never"),
         _OF_THINKING,
         "adaptive",
-        '`"adaptive"` with `kappa` and no hedge, otherwise `"never"`',
+        '`"adaptive"` with `kappa` unless `hedge` or `confirm` is on, otherwise `"never"`',
     )
     gate: str | GateFunction = option(
         f"Score the draft with one of {', '.join(GATES)}, or with a function, given as `FILE.py:NAME` on the command "
@@ -152,9 +154,18 @@ class CoptConfig:
         default_text="none",
     )
     calibrated_for: dict[str, Any] | None = option(
-        "A calibration sets this to the model and the sampling that it was made with. A call with others is warned.",
+        "A calibration sets this to the model, the sampling and the budget that it was made with. A call with others "
+        "is warned.",
         Values(model_and_sampling),
         default_text="none",
+    )
+    confirm: bool | float | Claims | None = option(
+        "Stop thinking once the thought agrees with the rejected draft's result, and return that draft. It is asked "
+        "at the ends of paragraphs, and a number is the probability of the result that this takes. Only a draft that "
+        'ends in a number, a formula, a choice, or yes or no can be confirmed. This needs `show_draft="never"`, and '
+        "makes that the default.",
+        switch_or(replace(THRESHOLD, check=probability_or_claims)),
+        _OF_THINKING,
     )
     early_exit: bool | float | None = option(
         "Close thinking once the model says that it has its answer. It is asked at the ends of paragraphs. A number "
@@ -214,7 +225,7 @@ class CoptConfig:
             defaults.pop(name, None)
         if self.gate is None and self.preset in BY_MODEL:
             del defaults["show_draft"]
-        if is_on(self.hedge):
+        if is_on(self.hedge) or is_on(self.confirm):
             defaults["show_draft"] = "never"
         self._defaulted = self._fill(defaults)
 
@@ -257,7 +268,7 @@ OPTION_NAMES = tuple(OPTIONS)
 DEFAULTS: dict[str, Any] = {name: entry.default for name, entry in OPTIONS.items() if entry.default is not None}
 
 
-def is_on(switch: bool | float | str | None) -> bool:
+def is_on(switch: object) -> bool:
     """Whether an option that takes True or a number is on. Zero is a number."""
     return switch is not None and switch is not False
 
@@ -287,7 +298,7 @@ def merge_options(*places: Any, stored: Sequence[Any] = ()) -> dict[str, Any]:
     if "tau_a" in merged and "preset" not in merged:
         merged.setdefault("gate", "kappa")
     if "calibrated_for" in merged:  # Whoever stored it with the model has vouched for that, under any name.
-        merged["calibrated_for"] = {"sampling": merged["calibrated_for"].get("sampling", {})}
+        merged["calibrated_for"] = _without(merged["calibrated_for"], "model")
     return _merge(merged, places)
 
 

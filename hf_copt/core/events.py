@@ -48,6 +48,16 @@ class ChunkEvent:
 
 
 @dataclass(frozen=True)
+class ConfirmEvent:
+    """The thought gave the rejected draft's `result` this `probability`. If `confirmed`, the draft is the answer."""
+
+    row: int
+    result: str
+    probability: float
+    confirmed: bool
+
+
+@dataclass(frozen=True)
 class TraceEvent:
     """A row has finished. Rows may finish in any order."""
 
@@ -65,7 +75,7 @@ class WindowEvent:
     windows: tuple[Window, ...] = ()
 
 
-Event = TokenEvent | VerdictEvent | ChunkEvent | TraceEvent | WindowEvent
+Event = TokenEvent | VerdictEvent | ChunkEvent | ConfirmEvent | TraceEvent | WindowEvent
 
 
 class TraceRecorder:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, Literal
@@ -48,13 +48,15 @@ class SpanScores:
     Attributes:
         hard, entropy: For each token of the span, from the raw logits of the tokens that a constraint allows.
         soft: The replay's log-probabilities, which start at the span's second token.
-        no_log_odds: `log P(No) - log P(Yes)` after the side pass's question.
+        sides: The reply to each side pass, by its name in the request. One that was skipped is missing.
+        no_log_odds: `log P(No) - log P(Yes)` of the self-check, which the row works out from `sides`.
         unconstrained: `hard` among all tokens, as the replay has them, if there is a constraint.
     """
 
     hard: Sequence[float]
     soft: Sequence[float] | None = None
     entropy: Sequence[float] | None = None
+    sides: Mapping[str, Sequence[float]] = field(default_factory=dict)
     no_log_odds: float | None = None
     unconstrained: Sequence[float] | None = None
 

@@ -7,7 +7,7 @@ from hf_copt.core.config import CoptConfig, is_on, merge_options, resolve_config
 from hf_copt.core.formats.detection import only_thinks
 from hf_copt.core.formats.families import PLAIN
 from hf_copt.core.formats.format import ThinkingFormat
-from hf_copt.core.formats.turns import SELF_CHECK_TEXT, encode_early_exit, encode_self_check
+from hf_copt.core.formats.turns import SELF_CHECK_TEXT, encode_early_exit, encode_result, encode_self_check
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.presets import AUTO, Model, model_preset
 
@@ -34,14 +34,18 @@ def options_in_force(
     if not insists_on_draft and only_thinks(vocabulary):
         given.setdefault("draft", False)
     if preset := given.pop("preset", None):
-        can_exit = "early_exit_text" in given or encode_early_exit(vocabulary, None) is not None
-        model = Model(model_name, can_self_check(vocabulary, CoptConfig(**given)), can_exit)
+        can_wrap_up = "early_exit_text" in given or encode_early_exit(vocabulary, None) is not None
+        can_confirm = given.get("show_draft") != "adaptive" and given.get("draft", True)
+        can_confirm = can_confirm and encode_result(vocabulary, "0") is not None
+        model = Model(model_name, can_self_check(vocabulary, CoptConfig(**given)), can_wrap_up, can_confirm)
         beneath = model_preset(preset, given, model, advise)
     options = merge_options(beneath, given)
     if options.get("hedge") == AUTO and (options.get("show_draft") == "adaptive" or options.get("draft") is False):
         del options["hedge"]
     if is_on(options.get("hedge")) and options.get("show_draft") == "adaptive":
         raise ValueError("`hedge` thinks before there is a draft to show. Pass show_draft='never', or drop `hedge`.")
+    if is_on(options.get("confirm")) and options.get("show_draft") == "adaptive":
+        raise ValueError("`confirm` needs a thought that has not seen the draft. Pass show_draft='never', or drop it.")
     return resolve_config(options)
 
 

@@ -9,11 +9,20 @@ from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
 from hf_copt.core.gates import FUNCTION, GATES
 from hf_copt.core.option import has_text
 from hf_copt.core.share import is_share
+from hf_copt.core.short_result import Claims
 from hf_copt.core.validation import as_options, one_of, threshold
 
 
 def threshold_or_share(name: str, value: Any) -> Any:
     return value if is_share(value) else threshold(name, value)
+
+
+def probability_or_claims(name: str, value: Any) -> Any:
+    if isinstance(value, Claims):
+        return value
+    if not 0 <= (number := threshold(name, value)) <= 1:
+        raise ValueError(f"`{name}` is {value!r}. Give True, False, or a probability between 0 and 1.")
+    return number
 
 
 def gate_or_function(name: str, value: Any) -> Any:
@@ -55,7 +64,7 @@ def format_or_name(name: str, value: Any) -> Any:
 
 
 def model_and_sampling(name: str, value: Any) -> dict[str, Any]:
-    kinds = {"model": str, "sampling": dict}
+    kinds = {"model": str, "sampling": dict, "max_new_tokens": int, "budget_ran_out": bool}
     if not (isinstance(value, dict) and all(isinstance(part, kinds.get(key, ())) for key, part in value.items())):
         raise ValueError(f"`{name}` is {value!r}. Leave it out: a calibration file sets it.")
     return value

@@ -12,7 +12,7 @@ from hf_copt.core.validation import suggestion
 
 AUTO, FAST = "auto", "fast"
 BY_MODEL = (AUTO, FAST)  # their options are known only once the model is
-CALIBRATION_VERSION = 3
+CALIBRATION_VERSION = 4
 MAX_CALIBRATION_BYTES = 16 << 20
 
 # The values that the CopT authors report for each task.
@@ -24,36 +24,39 @@ PRESETS: dict[str, dict[str, Any]] = {
     "agent": {"gate": "kappa", "tau_a": 1.5, "tau_r": 0.0, "draft_max_new_tokens": 512},
 }
 NAMES = (FAST, AUTO, *PRESETS)
+# At this threshold `mixed` and `logprob` lost nothing against thinking, where their own defaults did.
+CAREFUL_TAU_A = 0.15
 # By the name of a checkpoint or of a quantised copy. A fine-tune has other scores, and must not match.
 KNOWN_MODELS: dict[str, dict[str, Any]] = {
-    "SmolLM3-3B": {"gate": "mixed", "tau_a": 0.3},  # docs/results.md tells how this was chosen
+    "SmolLM3-3B": {"gate": "mixed", "tau_a": CAREFUL_TAU_A},
     "Qwen3-8B": PRESETS["math500"],
 }
-# What `fast` adds to a gate. docs/results.md tells how these were chosen. The first two change no greedy reply, and
-# the back end uses each only where it pays.
+# What `fast` adds to a gate. docs/results.md tells how these and the threshold were chosen. The first two change no
+# greedy reply, and the back end uses each only where it pays.
 _FREE_SAVINGS: dict[str, Any] = {"hedge": AUTO, "auto_lookup": True}
-_EXITS: dict[str, Any] = {"early_exit": True, "wrap_up": True}
-FAST_OPTIONS: dict[str, Any] = {**_FREE_SAVINGS, **_EXITS, "draft_max_new_tokens": 450}
+FAST_OPTIONS: dict[str, Any] = {**_FREE_SAVINGS, "confirm": True, "wrap_up": True}
 # These cost accuracy, and a calibration leaves out those that were off when its risk was bounded.
-_BOUNDED = ("early_exit", "give_up", "judge_after", "draft", "draft_max_new_tokens")
+_BOUNDED = ("confirm", "early_exit", "give_up", "judge_after", "draft", "draft_max_new_tokens")
 _QUANTISED = r"(?:[-_.](?:fp8|awq|gptq|int[48]|bnb|[48]bit|bf16|w\d+a\d+))*"
 
 _noticed: set[str] = set()
 
 
 class Model(NamedTuple):
-    """Its Hub name or folder, and whether its tokenizer can spell the self-check's and the early exit's questions."""
+    """Its Hub name or folder, and what its tokenizer can spell and the other options allow."""
 
     name: str
     can_self_check: bool
-    can_exit_early: bool
+    can_wrap_up: bool
+    can_confirm: bool
 
 
 def model_preset(preset: str, given: Mapping[str, Any], model: Model, advise: bool) -> dict[str, Any]:
     """What `"auto"` or `"fast"` sets for this model, beneath the options that were `given`."""
     if preset != FAST:
         return _best_gate(preset, given, model, advise)
-    fast = {name: value for name, value in FAST_OPTIONS.items() if model.can_exit_early or name not in _EXITS}
+    possible = {"confirm": model.can_confirm, "wrap_up": model.can_wrap_up}
+    fast = {name: value for name, value in FAST_OPTIONS.items() if possible.get(name, True)}
     return fast | (_best_gate(preset, given, model, advise) if given.get("draft", True) else {"gate": "logprob"})
 
 
@@ -68,10 +71,10 @@ def _best_gate(preset: str, given: Mapping[str, Any], model: Model, advise: bool
         _noticed.add(model.name)
         warnings.warn(
             f"preset={preset!r} has no calibration for {model.name or 'this model'}, so it uses gate={gate!r} with "
-            "its default threshold. `hf-copt calibrate` finds the gate and the threshold for your prompts.",
+            "a careful threshold. `hf-copt calibrate` finds the gate and the threshold for your prompts.",
             stacklevel=2,
         )
-    return {"gate": gate}
+    return {"gate": gate, "tau_a": CAREFUL_TAU_A}
 
 
 def decided_by(preset: object, gate_is_given: bool = False) -> tuple[str, ...]:

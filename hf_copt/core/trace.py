@@ -6,14 +6,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-TRACE_VERSION = 3
+TRACE_VERSION = 4
 
 FinishReason = Literal["eos", "stop", "token_limit", "time_limit", "cancelled", "repeated_block", "no_answer"]
 COMPLETED = ("eos", "stop")  # the reasons with which a row comes to its own end
 Verdict = Literal["score", "too_short", "cap", "gave_up", "blank", "loop", "budget", "interrupted", "no_draft"]
 ThinkingEnd = Literal[
-    "model", "confident", "end_token", "tool_call", "max_thinking_tokens", "budget", "loop", "interrupted"
+    "model", "confident", "confirmed", "end_token", "tool_call", "max_thinking_tokens", "budget", "loop", "interrupted"
 ]
+_SERIES = ("running_scores", "readiness", "confirmations")  # fields that list pairs of a length and a score
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +24,8 @@ class CoptTrace:
     Attributes:
         draft, thinking, answer: Stripped text without markers. When the draft stands, `thinking` is empty and
             `answer == draft`. A row that is cut off in thinking has its draft as `answer`, and is not `accepted`.
-        accepted: Whether the draft passed, and so is the answer. With the verdict `budget` it is the answer all the
-            same.
+        accepted: Whether the draft passed, and so is the answer. With the verdict `budget`, or if it was `confirmed`,
+            it is the answer all the same.
         verdict: Why. `score`: the gate decided. `too_short`: one token has no `kappa_a`, and stands, with
             `ensure_answer=False` or `judge_after=1`. `cap`, `gave_up`, `blank`, `loop`: rejected without regard to the
             gate. `budget`: cut by the budget, or kept for want of room to think. `interrupted`: a deadline or a cancel
@@ -42,7 +43,9 @@ class CoptTrace:
         total_tokens: `len(raw_ids)`.
         running_scores: With `give_up`, the draft's length and its running score at each check.
         readiness: With `early_exit`, the thought's length and the probability of "yes" at each side pass.
-        side_tokens: The tokens of side passes: the self-check's and the early exit's questions.
+        result: With `confirm`, the short result that the draft ends in, if it has one.
+        confirmations: The thought's length and the probability that it gave `result`, at each side pass.
+        side_tokens: The tokens of side passes: those of the self-check, the early exit and `confirm`.
         hedged_tokens: How many of `raw_ids` a hedge chose beside the draft.
         dropped_tokens: The tokens of a hedge that was not needed, with those of its side passes.
     """
@@ -69,6 +72,8 @@ class CoptTrace:
     scores: dict[str, float] = field(default_factory=dict)
     running_scores: list[tuple[int, float]] = field(default_factory=list)
     readiness: list[tuple[int, float]] = field(default_factory=list)
+    result: str | None = None
+    confirmations: list[tuple[int, float]] = field(default_factory=list)
     side_tokens: int = 0
     hedged_tokens: int = 0
     dropped_tokens: int = 0
@@ -77,6 +82,11 @@ class CoptTrace:
     def completed(self) -> bool:
         """Whether the row came to its own end, rather than being cut off."""
         return self.finish_reason in COMPLETED
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether the draft was rejected, but is the answer because the thought came to its result."""
+        return self.thinking_end == "confirmed"
 
     @property
     def steps(self) -> int:
@@ -111,6 +121,7 @@ class CoptTrace:
             else f"score:    {score} ({self.gate})",
             f"verdict:  {'accepted' if self.accepted else 'not accepted'} ({self.verdict})",
             *([f"thinking: {self.thinking!r}"] if self.thinking else []),
+            *([f"result:   {self.result!r}, which the thought confirmed"] if self.confirmed else []),
             f"answer:   {self.answer!r}",
             f"tokens:   {self.total_tokens} ({self.finish_reason})",
         ]
@@ -124,7 +135,7 @@ def _migrated(data: Mapping[str, Any]) -> dict[str, Any]:
     scores = {gate: score for gate, score in known.items() if score is not None}
     since_2 = {"gate": "kappa", "score": data["kappa_a"], "scores": scores}
     since_3 = {"running_scores": [], "readiness": [], "side_tokens": 0, "hedged_tokens": 0, "dropped_tokens": 0}
-    return {**since_2, **since_3, **data}
+    return {**since_2, **since_3, "result": None, "confirmations": [], **data}
 
 
 def _convert_scores(data: dict[str, Any], convert: Callable[[Any], Any], pair: type) -> dict[str, Any]:
@@ -133,7 +144,7 @@ def _convert_scores(data: dict[str, Any], convert: Callable[[Any], Any], pair: t
 
     return data | {
         **{name: optional(data[name]) for name in ("kappa_a", "draft_logprob", "score")},
-        **{name: [pair((at, convert(score))) for at, score in data[name]] for name in ("running_scores", "readiness")},
+        **{name: [pair((at, convert(score))) for at, score in data[name]] for name in _SERIES},
         "kappa_r": [optional(score) for score in data["kappa_r"]],
         "scores": {gate: convert(score) for gate, score in data["scores"].items()},
     }

@@ -20,7 +20,7 @@ from hf_copt.evaluation.measures.outcomes import Drafts, Table
 from hf_copt.evaluation.measures.statistics import allowed_events, fewest_trials, upper_bound
 from hf_copt.evaluation.reports.conclusion import concluded
 from hf_copt.evaluation.reports.report import write_results
-from hf_copt.evaluation.runs.finished import finished, refuse_changes
+from hf_copt.evaluation.runs.finished import finished, refuse_changes, refuse_old_grades
 from hf_copt.evaluation.runs.log import read_log
 from hf_copt.evaluation.runs.plan import RunPlan, prepare
 from hf_copt.evaluation.runs.runner import complete
@@ -42,9 +42,9 @@ def calibrate(
 ) -> dict[str, Any]:
     """Find the cheapest options within `max_risk`, write them to `out`, and return that file's contents.
 
-    The risk is the share of prompts on which a draft or an early exit loses the answer of always thinking. The
-    result's `pays` says whether CopT then costs less than always thinking, and `faster` whether it takes less time.
-    Its `recommended` names the cheapest method that is as good, which may be thinking off.
+    The risk is the share of prompts on which a draft, accepted or confirmed, or an early exit loses the answer of
+    always thinking. The result's `pays` says whether CopT then costs less than always thinking, and `faster` whether it
+    takes less time. Its `recommended` names the cheapest method that is as good, which may be thinking off.
 
     Args:
         model, data, options: As for `evaluate`. The data needs no answers. With answers, `tau_r` may list values.
@@ -89,6 +89,8 @@ def calibrate(
     elif model is None and data is None and run is not None:
         gate = _only_gate(options, "a finished run")
         with finished(folder):
+            if think_share is None:
+                refuse_old_grades(folder)
             choose(folder.rows(), folder.description(), gate)
     elif model is None or data is None:
         raise ValueError("Give both --model and --data, or only --run with the folder of `hf-copt eval`, or --log.")

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from hf_copt.core.rows.hedging import catch_up, fork, hedge_due
+from hf_copt.core.rows.hedging import catch_up, fork, hedge_due, must_wait
 from hf_copt.core.rows.row import Row
 from hf_copt.serving.context import Context
 from hf_copt.serving.sampling import MAX_VETOES, request_params
@@ -35,6 +35,7 @@ class Job(Work):
         self._decoding: Subrequest | None = None
         self._sent_for = self._setting()
         self._hedge: Job | None = None
+        self._hedged: Row | None = None  # the row for which this job is a hedge
         self._vetoed: list[int] = []
         self._after_forced = False
 
@@ -52,8 +53,13 @@ class Job(Work):
             wanted.append(self._decoding)
         if spare and hedge_due(row):
             self._hedge = Job(self.prompt, fork(row), self.params, False, self._max_model_len)
+            self._hedge._hedged = row
             hedging = self._hedge.poll()
         return wanted + hedging if row.hedge else wanted
+
+    @property
+    def paused(self) -> bool:
+        return self._hedged is not None and must_wait(self.row, self._hedged)
 
     def steps(self) -> Iterator[Subrequest]:
         row = self.row
@@ -67,9 +73,9 @@ class Job(Work):
                 self._after_forced = True
             elif self._decoding is None:
                 self._decoding = yield from self._next_request()
-            elif self._decoding.tokens:
+            elif self._decoding.tokens and not self.paused:
                 self._take(self._decoding)
-            elif self._decoding.finished:
+            elif self._decoding.finished and not self._decoding.tokens:
                 self._decoding = None
             else:
                 yield self._decoding

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hf_copt.core.formats.turns import SelfCheck
+from hf_copt.core.formats.side_passes import SidePass
 from hf_copt.core.gates import SpanScores
 from hf_copt.core.rows.state import ScoreRequest
 from hf_copt.serving.context import Context
@@ -58,7 +58,7 @@ class Scorer:
         """`chosen_from` has what the draft's requests returned, by index in the raw stream."""
         row, indices = self._context.row, range(due.start, due.start + due.length)
         hard = [0.0] * due.length  # of a chunk only the differences count
-        entropy = soft = log_odds = None
+        entropy = soft = None
         if row.phase == "draft":
             steps = [after_mask(chosen_from[index], self._allowed) for index in indices]
             hard = [step[row.raw[index]] for step, index in zip(steps, indices, strict=True)]
@@ -67,9 +67,11 @@ class Scorer:
             means = yield from self._measure(due)
             entropy = [means.entropy] * due.length if self._exact_entropy else entropy
             soft = [value - means.kappa for value in hard[1 : due.replayed + 1]]
-        if due.self_check:
-            log_odds = yield from self._side_pass(due.self_check)
-        return SpanScores(hard, soft, entropy, log_odds)
+        sides = {}
+        for name, side_pass in due.side_passes.items():
+            if reply := (yield from self._side_pass(side_pass)):
+                sides[name] = reply
+        return SpanScores(hard, soft, entropy, sides)
 
     def _measure(self, due: ScoreRequest) -> Generator[Subrequest, None, Measures]:
         context = self._context
@@ -82,15 +84,21 @@ class Scorer:
         yield (request := measuring(ids if due.replayed else ids[:1], args))
         return measures_of(request)
 
-    def _side_pass(self, check: SelfCheck) -> Generator[Subrequest, None, float | None]:
+    def _side_pass(self, side: SidePass) -> Generator[Subrequest, None, list[float] | None]:
+        """Each scored token takes a request of its own, since vLLM scores a prompt without its prefix cache."""
         ids, args = self._context.view(-1)
-        ids += check.question
-        if len(ids) >= self._max_model_len or self._prefilled > MAX_PREFILLS * len(ids):
+        ids += side.tokens
+        if len(ids) >= self._max_model_len:
             return None
-        yield (request := one_token(ids, args, logprob_token_ids=[*check.no, *check.yes]))
-        self._prefilled += len(ids) - (request.cached_tokens or 0)
-        no, yes = (np.logaddexp.reduce(logprobs_of(request, answer)) for answer in (check.no, check.yes))
-        return float(no - yes)
+        reply = []
+        for stop in range(len(ids) - side.scored, len(ids) + 1):
+            if self._prefilled > MAX_PREFILLS * len(ids):
+                return None
+            wanted = ids[stop : stop + 1] or list(side.named)
+            yield (request := one_token(ids[:stop], args, logprob_token_ids=wanted))
+            self._prefilled += stop - (request.cached_tokens or 0)
+            reply += logprobs_of(request, wanted)
+        return reply
 
 
 def after_mask(step: Logprobs, allowed: set[int]) -> dict[int, float]:

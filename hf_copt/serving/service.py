@@ -51,7 +51,7 @@ class Service:
         self.extension: bool = vllm_config.parallel_config.worker_extension_cls == EXTENSION
         self.max_jobs: int = vllm_config.scheduler_config.max_num_seqs
         self.max_states = max_states(vllm_config) if self.extension else 0
-        self._samplings: list[dict[str, Any]] = []
+        self._warnings = 0
         self.stored: dict[str, Any] = self.model.try_get_generation_config()
         if self.model.logprobs_mode != "raw_logprobs":
             raise ValueError(
@@ -91,7 +91,7 @@ class Service:
             raise ValueError(f"A prompt has {len(prompt)} tokens, and max_model_len is {limit}. Shorten it.")
         if params.thinking_token_budget is not None:
             config = self.config(config, {"max_thinking_tokens": params.thinking_token_budget})
-        self._check_calibration(config, sampling_settings(params))
+        self._check_calibration(config, sampling_settings(params), params.max_tokens or room)
         rules = Rules(
             config=config,
             vocabulary=self.vocabulary,
@@ -115,10 +115,10 @@ class Service:
             )
         return jobs
 
-    def _check_calibration(self, config: CoptConfig, sampling: dict[str, Any]) -> None:
-        if config.calibrated_for and len(self._samplings) < MAX_WARNINGS and sampling not in self._samplings:
-            self._samplings.append(sampling)
-            warn_of_other_use(config.calibrated_for, self.model.model, sampling)
+    def _check_calibration(self, config: CoptConfig, sampling: dict[str, Any], budget: int) -> None:
+        if config.calibrated_for and self._warnings < MAX_WARNINGS:
+            settings = sampling | {"max_new_tokens": budget}
+            self._warnings += warn_of_other_use(config.calibrated_for, self.model.model, settings)
 
     @cached_property
     def _end_ids(self) -> list[int]:

@@ -107,6 +107,11 @@ class Work:
         """The most hidden states that the worker may hold for it from now on. At 0, its `name` can be freed."""
         raise NotImplementedError
 
+    @property
+    def paused(self) -> bool:
+        """Whether outputs must wait for now. Its request runs on."""
+        return False
+
     def steps(self) -> Iterator[Subrequest]:
         """Yields the subrequest that it waits for, and is resumed once that has a token or has finished."""
         raise NotImplementedError
@@ -116,9 +121,9 @@ class Work:
         if self._steps is None:
             self._steps = self.steps()
             self._awaited = next(self._steps, None)
-        while self._awaited and (self._awaited.tokens or self._awaited.finished):
+        while self._awaited and (self._awaited.tokens or self._awaited.finished) and not self.paused:
             self._awaited = next(self._steps, None)
-        return [self._awaited] if self._awaited else []
+        return [self._awaited] if self._awaited and not self._awaited.finished else []
 
 
 def one_token(ids: list[int], worker_args: WorkerArgs | None = None, **params: Any) -> Subrequest:

@@ -161,4 +161,6 @@ def test_gpt_oss_s_self_check_follows_the_token_that_ends_such_a_message(draft, 
     row = make_row(0, tokenizer.encode("<|start|>developer<|message|># Tools<|end|><|start|>assistant"), rules, 1000)
     for token in tokenizer.encode("<|channel|>" + draft):
         row.advance(token)
-    assert f"{ending}<|start|>user<|message|>Is your" in tokenizer.decode([*row.raw[:-1], *row.due.self_check.question])
+    assert f"{ending}<|start|>user<|message|>Is your" in tokenizer.decode(
+        [*row.raw[:-1], *row.due.side_passes["self_check"].tokens]
+    )

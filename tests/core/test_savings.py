@@ -18,7 +18,14 @@ from hf_copt.core.rows.setup import make_row
 VOCABULARY = Vocabulary(byte_tokenizer())
 WORDS = {"question": "ok?", "wrap_up": "Done."}  # so that a side pass is due after 12 tokens
 PARAGRAPH = "twelve bytes\n\n"
-SURE, UNSURE = SpanScores([], no_log_odds=-3.0), SpanScores([], no_log_odds=3.0)
+
+
+def replies(no_log_odds):
+    """To either question. The byte tokenizer has two spellings of yes, and two of no."""
+    return [0.0, 0.0, no_log_odds, no_log_odds]
+
+
+SURE, UNSURE = (SpanScores([], sides={"exit": replies(odds)}) for odds in (-3.0, 3.0))
 
 
 def new_row(budget=1000, prompt=CHATML, vocabulary=VOCABULARY, rules=(), **options):
@@ -42,7 +49,7 @@ def returned(row):
 def test_a_thought_is_asked_at_paragraph_ends_and_closed_once_it_is_sure():
     row = new_row(draft=False, early_exit=True)
     write(row, "short\n\n" + PARAGRAPH)
-    assert VOCABULARY.decode(row.due.self_check.question) == "\n\nok?"
+    assert VOCABULARY.decode(row.due.side_passes["exit"].tokens) == "\n\nok?"
     row.resolve(UNSURE)
     write(row, "soon\n\n" + PARAGRAPH)
     row.resolve(SURE)
@@ -133,7 +140,12 @@ def play(row, seed):
         rng = random.Random(f"{seed} {each.past_draft} {each.history}")
         each.advance(next(token for token in rng.sample(pieces, len(pieces)) if not each.next_choice().vetoes(token)))
         if each.due:
-            each.resolve(SpanScores([-rng.random()] * each.due.length, no_log_odds=rng.gauss(1, 1)))
+            each.resolve(
+                SpanScores(
+                    [-rng.random()] * each.due.length,
+                    sides=dict.fromkeys(each.due.side_passes, replies(rng.gauss(1, 1))),
+                )
+            )
 
     for steps in range(1, 1000):
         hedge = fork(row) if hedge_due(row) else row.hedge
@@ -177,23 +189,25 @@ def fast(name="a/model", vocabulary=VOCABULARY, stored=(), **options):
 
 def test_fast_is_a_mix_that_gives_way_to_options_and_to_the_call():
     config = fast()
-    assert (config.gate, config.hedge, config.early_exit, config.wrap_up) == ("mixed", "auto", True, True)
-    assert (config.draft_max_new_tokens, config.show_draft) == (450, "never")
+    assert (config.gate, config.hedge, config.confirm, config.wrap_up) == ("mixed", "auto", True, True)
+    assert (config.tau_a, config.early_exit, config.show_draft) == (0.15, None, "never")
+    assert fast("HuggingFaceTB/SmolLM3-3B") == config
+    assert not fast(show_draft="adaptive").confirm and not fast(draft=False).confirm
     assert fast("Qwen/Qwen3-8B").gate == "mixed"
     assert fast(draft=False).hedge is None
     assert not fast(show_draft="adaptive").hedge and not fast(show_draft="adaptive", hedge="auto").hedge
-    assert (fast(early_exit=False).early_exit, fast(draft_max_new_tokens=1024).draft_max_new_tokens) == (False, 1024)
-    assert fast(stored=[{"draft_max_new_tokens": 9, "tau_a": 5.0, "max_thinking_tokens": 7}]) == fast(
-        max_thinking_tokens=7
-    )
+    assert (fast(confirm=False).confirm, fast(tau_a=0.5).tau_a) == (False, 0.5)
+    assert fast(stored=[{"confirm": 0.1, "tau_a": 5.0, "max_thinking_tokens": 7}]) == fast(max_thinking_tokens=7)
     auto = config_for("a/model", VOCABULARY, [{"preset": "auto"}], advise=False)
-    assert (auto.hedge, auto.early_exit, auto.draft_max_new_tokens) == (None, None, 1024)
+    assert (auto.hedge, auto.confirm, auto.tau_a) == (None, None, 0.15)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"hedge": True, "show_draft": "adaptive"}, "show_draft='never'"),
+        ({"confirm": True, "show_draft": "adaptive"}, "show_draft='never'"),
+        ({"confirm": 80}, "a probability between 0 and 1"),
         ({"hedge": 1.5}, "`hedge` must be a whole number"),
         ({"early_exit": "yes"}, "`early_exit` must be a number"),
         ({"give_up": True}, "`give_up` must be a number"),

@@ -12,9 +12,10 @@ from testbed import EXIT_TEXT, NAMES, SELF_CHECK, load, question
 import hf_copt
 
 SEEDS = 12  # for each model
+CONFIRMING_SEEDS = 4  # those after them, with `confirm` and room for it
 SAME = (
     *("raw_ids", "draft", "thinking", "answer", "accepted", "verdict", "visible", "thinking_end", "finish_reason"),
-    *("draft_steps", "thinking_tokens", "answer_tokens"),
+    *("draft_steps", "thinking_tokens", "answer_tokens", "result"),
 )
 
 
@@ -49,7 +50,7 @@ class Cycle:
         return kept
 
 
-def method(rng, end):
+def method(rng, end, confirming):
     """Options that decide the reply."""
     options = {
         "gate": rng.choice(["kappa", "kappa", "logprob", "entropy", "mixed"]),
@@ -78,6 +79,11 @@ def method(rng, end):
         "begin_suppress_tokens": [[13]],
         "constraint_factory": [lambda: Cycle(end)],
     }
+    if confirming:
+        options |= {"confirm": rng.choice([0.0, 0.0, 0.0, 0.5]), "show_draft": "never", "tau_a": -math.inf}
+        options["max_new_tokens"] = rng.choice([70, 100])
+        for name in ("draft", "judge_after", "draft_max_new_tokens", "max_thinking_tokens", "task_type"):
+            del extras[name]  # nothing could be confirmed
     return options | {name: rng.choice(extras[name]) for name in rng.sample(sorted(extras), rng.choice([0, 1, 2, 3]))}
 
 
@@ -108,7 +114,7 @@ def generate(name, chats, **options):
 def check(name, seed):
     """Compare one random call, and return its traces."""
     rng = random.Random(f"{name} {seed}")
-    options = method(rng, load(name)[1].eos_token_id)
+    options = method(rng, load(name)[1].eos_token_id, seed >= SEEDS)
     chats = [chat(rng) for _ in range(rng.choice([1, 1, 2, 3]))]
     fast = savings(rng, name, options, len(chats))
     got, got_ids = generate(name, chats, **options, **fast)
@@ -119,6 +125,7 @@ def check(name, seed):
         (plain,) = want.traces
         assert [getattr(trace, field) for field in SAME] == [getattr(plain, field) for field in SAME], where
         assert trace.scores == pytest.approx(plain.scores, abs=3e-4, rel=5e-3), where
+        assert dict(trace.confirmations) == pytest.approx(dict(plain.confirmations), abs=3e-4, rel=5e-3), where
         assert got_ids[row].tolist() == ids.tolist() + [0] * (got_ids.shape[1] - len(ids)), where
         logits = torch.stack(got.logits)[: len(ids), row]
         torch.testing.assert_close(logits, torch.cat(want.logits), atol=5e-3, rtol=1e-3, msg=str(where))
@@ -131,15 +138,16 @@ def check(name, seed):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", NAMES)
-def test_side_passes_hedges_and_other_savings_change_no_reply(name):
-    traces = [trace for seed in range(SEEDS) for trace in check(name, seed)]
+def test_side_passes_hedges_and_other_savings_change_no_reply(name, toy_confirm):
+    traces = [trace for seed in range(SEEDS + CONFIRMING_SEEDS) for trace in check(name, seed)]
     assert any(trace.hedged_tokens for trace in traces) and any(trace.readiness for trace in traces)
+    assert any(trace.confirmed for trace in traces)
 
 
 def check_refill(name, seed):
     """Compare one random call with and without a limit on its running rows, and return its traces."""
     rng = random.Random(f"refill {name} {seed}")
-    options = method(rng, load(name)[1].eos_token_id)
+    options = method(rng, load(name)[1].eos_token_id, seed >= SEEDS)
     chats, slots = [chat(rng) for _ in range(rng.choice([4, 5]))], rng.choice([1, 2, 2, 3, 3])
     fast = savings(rng, name, options, slots) | {"streamer": None, "max_running_rows": slots}
     if rng.random() < 0.3:
@@ -151,6 +159,7 @@ def check_refill(name, seed):
     for trace, plain in zip(got.traces, want.traces, strict=True):
         assert [getattr(trace, field) for field in SAME] == [getattr(plain, field) for field in SAME], where
         assert trace.scores == pytest.approx(plain.scores, abs=3e-4, rel=5e-3), where
+        assert dict(trace.confirmations) == pytest.approx(dict(plain.confirmations), abs=3e-4, rel=5e-3), where
         chunks, plain_chunks = ([score or 0.0 for score in each.kappa_r] for each in (trace, plain))
         assert chunks == pytest.approx(plain_chunks, abs=3e-4, rel=5e-3), where
     return got.traces
@@ -158,6 +167,7 @@ def check_refill(name, seed):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", NAMES)
-def test_refill_changes_no_reply(name):
-    traces = [trace for seed in range(SEEDS) for trace in check_refill(name, seed)]
+def test_refill_changes_no_reply(name, toy_confirm):
+    traces = [trace for seed in range(SEEDS + CONFIRMING_SEEDS) for trace in check_refill(name, seed)]
     assert any(trace.thinking for trace in traces) and any(trace.readiness for trace in traces)
+    assert any(trace.confirmed for trace in traces)

@@ -27,10 +27,27 @@ def test_a_side_pass_equals_a_fresh_pass_over_the_thought_and_the_question(name)
     opener = len(tokenizer.encode("<|channel|>analysis<|message|>")) if name == "gpt_oss" else int(name == "qwen3")
     assert len(trace.readiness) > 2
     for length, ready in trace.readiness:
-        ids = [*encode(tokenizer, [HARD])["input_ids"][0].tolist(), *thought[: opener + length], *check.question]
+        ids = [*encode(tokenizer, [HARD])["input_ids"][0].tolist(), *thought[: opener + length], *check.tokens]
         logits = model(torch.tensor([ids])).logits[0, -1].detach()
-        yes, no = (logits[list(answer)].logsumexp(0) for answer in (check.yes, check.no))
+        yes, no = (
+            logits[list(answer)].logsumexp(0)
+            for answer in (check.named[: check.yes_count], check.named[check.yes_count :])
+        )
         assert ready == pytest.approx(float(torch.sigmoid(yes - no)), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_confirmation_equals_a_fresh_pass_over_the_thought_and_the_result(name, toy_confirm):
+    model, tokenizer = load(name)
+    trace = run(name, [EASY, HARD], **THINK, hedge=True, confirm=1.0, early_exit_text=EXIT_TEXT).traces[1]
+    prompt, thought = encode(tokenizer, [HARD])["input_ids"][0].tolist(), trace.raw_ids[trace.draft_steps :]
+    opener = len(tokenizer.encode("<|channel|>analysis<|message|>")) if name == "gpt_oss" else int(name == "qwen3")
+    close = "<|end|><|start|>assistant<|channel|>final<|message|>" if name == "gpt_oss" else "</think>\n\n"
+    assert trace.confirmations
+    for length, probability in trace.confirmations:
+        ids = prompt + thought[: opener + length] + tokenizer.encode(f"{close}the answer is {trace.result}")
+        before, after = model(torch.tensor([ids])).logits[0, -2:].detach().softmax(-1)
+        assert probability == pytest.approx(float(before[ids[-1]] * after[tokenizer.encode(".,")].sum()), rel=1e-2)
 
 
 def test_a_hedge_saves_the_passes_of_a_rejected_draft():

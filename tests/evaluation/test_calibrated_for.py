@@ -36,7 +36,7 @@ def said(monkeypatch):
 
 def generate(name="qwen3", model=None, **options):
     shared, tokenizer = load(name)
-    (model or shared).generate(**encode(tokenizer, [EASY]), custom_generate="copt", max_new_tokens=80, **options)
+    (model or shared).generate(**encode(tokenizer, [EASY]), custom_generate="copt", **{"max_new_tokens": 80} | options)
 
 
 def test_its_own_use_is_silent_and_so_is_another_threshold(greedy, said, tmp_path):
@@ -45,6 +45,17 @@ def test_its_own_use_is_silent_and_so_is_another_threshold(greedy, said, tmp_pat
     generate("qwen2", preset=greedy, tau_a=1.0)
     generate("qwen2", copt_config=hf_copt.CoptConfig(preset=greedy), gate="entropy")
     assert said() == []
+
+
+def test_less_room_is_warned_of_and_more_only_if_the_budget_ran_out(greedy, said, tmp_path):
+    generate(preset=greedy, max_new_tokens=100)
+    assert said() == []
+    generate(preset=greedy, max_new_tokens=79)
+    generate(preset=calibrate(tmp_path / "tight.json", max_new_tokens=45), max_new_tokens=100)
+    assert [message.split(". ")[0] for message in said()] == [
+        f"The calibration was made with max_new_tokens={made}, but is used with max_new_tokens={used}"
+        for made, used in ((80, 79), (45, 100))
+    ]
 
 
 def test_a_pipeline_samples_and_is_told_once(greedy, said):

@@ -128,7 +128,14 @@ def test_never_thinking_is_the_templates_own_mode_where_it_has_one(tmp_path):
 @pytest.fixture(scope="module")
 def fast(tmp_path_factory):
     out = tmp_path_factory.mktemp("fast")
-    options = {"preset": "fast", "methods": ["budget"], "thinking_budgets": [50], "gates": ["self_check"]}
+    options = {
+        "preset": "fast",
+        "early_exit": True,
+        "confirm": False,
+        "methods": ["budget"],
+        "thinking_budgets": [50],
+        "gates": ["self_check"],
+    }
     return out, *evaluate(out, **options)
 
 
@@ -198,6 +205,47 @@ def test_a_hedge_where_the_budget_does_not_bind(tmp_path, hedge):
     for entry in (entry for entry in summary["methods"] if entry["method"] == "copt"):
         assert entry["hedged"]["tokens"] >= entry["tokens"]
         assert entry["hedged"]["steps"]["mean"] <= entry["steps"]["mean"]
+
+
+@pytest.fixture
+def any_result(monkeypatch):
+    """Gives each draft of an odd length a result, and asks for it in few tokens."""
+    monkeypatch.setattr("hf_copt.core.rows.draft.short_result", lambda text: text[-1] if len(text) % 2 else None)
+    monkeypatch.setattr("hf_copt.core.rows.draft.OWN_RESULT", 0.0)
+    monkeypatch.setattr("hf_copt.core.formats.turns.RESULT_CUE", "=")
+    monkeypatch.setattr("hf_copt.core.rows.questions.SPACING", 2)
+
+
+@pytest.mark.parametrize("others", [{}, {"early_exit": 0.999, "wrap_up": True}, {"gate": "self_check"}], ids=str)
+def test_confirming_equals_a_real_call(tmp_path, any_result, others):
+    seen = [p for trace in real(confirm=1.0, tau_a=-math.inf, **others) for _, p in trace.confirmations]
+    options = {"confirm": float(np.mean(np.quantile(seen, [0.85, 0.95]))), **others}
+    _, table, stored = evaluate(tmp_path, **options)
+    for tau_a in (median(table.scores[table.gate]), -math.inf):
+        traces = real(tau_a=tau_a, **options)
+        assert_equal(copt(table, tau_a=tau_a), traces)
+    assert {trace.confirmed for trace in traces if trace.confirmations} == {True, False}
+    assert [row["copt"]["trace"]["thinking_end"] for row in stored] == [trace.thinking_end for trace in traces]
+    assert_equal(copt(table, tau_a=-math.inf, confirm=None), real(tau_a=-math.inf, **others))
+    assert_equal(table.always, real(draft=False, wrap_up=others.get("wrap_up")))
+
+
+@pytest.mark.parametrize("drafts_are_right", [True, False])
+def test_the_risk_bound_counts_confirmed_drafts(tmp_path, any_result, drafts_are_right):
+    evaluate(tmp_path / "run", confirm=0.0)
+
+    def regrade(row):
+        for key, attempt in row["attempts"].items():
+            confirmed = attempt.get("trace", {}).get("thinking_end") == "confirmed"
+            attempt["correct"] = key != "draft" and (drafts_are_right or not confirmed)
+        return row
+
+    RunFolder(tmp_path / "run").rewrite(partial(map, regrade))
+    calibration = hf_copt.calibrate(run=tmp_path / "run", out=tmp_path / "c.json", max_risk=0.2, confidence=0.5)
+    assert calibration["risk"]["confirm_tested"] and calibration["risk"]["allowed"] == 0
+    traces = real(preset=tmp_path / "c.json", gate=None)
+    assert any(trace.confirmed for trace in traces) == drafts_are_right == ("confirm" in calibration)
+    assert np.mean([trace.total_tokens + trace.side_tokens for trace in traces]) == calibration["expected"]["tokens"]
 
 
 def test_judging_early_equals_a_real_call(tmp_path):

@@ -2,7 +2,7 @@
 
 import math
 import random
-from itertools import pairwise
+from itertools import islice, pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +11,7 @@ from testbed import EASY, EXIT_TEXT, HARD, SELF_CHECK, SMOL, encode, load, run
 from vllm_support import assert_same_trace
 
 from hf_copt.core.rows import draft
+from hf_copt.serving import scoring
 from hf_copt.serving.scoring import after_mask, least_entropy
 from hf_copt.serving.service import Service
 
@@ -80,8 +81,8 @@ def answer(model, request):
         ids = [*ids, token]
 
 
-def served(name, question, options, spare=True, **params):
-    """The trace as a dict, and the requests that it took, each of which made one token a step."""
+def served(name, question, options, spare=True, hedge_pace=1, **params):
+    """The trace as a dict, and the requests that it took, each of which made one token a step, unless a hedge's."""
     model, tokenizer = load(name)
     service, prompt = service_for(name), encode(tokenizer, [question])["input_ids"][0].tolist()
     (job,) = service.jobs(prompt, SimpleNamespace(**PARAMS | params), service.config(options))
@@ -90,6 +91,9 @@ def served(name, question, options, spare=True, **params):
         for request in wanted:
             assert not request.finished and request.worker_args.keys() <= {"job"}
             request.take(next(sent.setdefault(request, answer(model, request))))
+            if job.row.hedge and request.ids == prompt + job.row.markers.open:
+                for output in islice(sent[request], hedge_pace - 1):
+                    request.take(output)
     return job.row.trace().to_dict(), list(sent)
 
 
@@ -168,8 +172,19 @@ def test_savings_give_the_reply_of_generate_and_start_no_request_again(options, 
     assert_same_trace(trace, run("qwen3", [HARD], tokenizer=load("qwen3")[1], **options).traces[0], HEDGED)
     assert decodings in (None, sum("stop_token_ids" in request.params for request in sent))
     assert bool(trace["hedged_tokens"] + trace["dropped_tokens"]) == ("hedge" in options or "preset" in options)
-    assert bool(trace["readiness"]) == ("early_exit" in options or "preset" in options)
+    assert bool(trace["readiness"]) == ("early_exit" in options)
     assert bool(trace["running_scores"]) == ("give_up" in options)
+
+
+@pytest.mark.parametrize("hedge_pace", [0, 1, 4])
+@pytest.mark.parametrize("asked", [{"confirm": 0.0}, {"confirm": 1.0, "early_exit": math.inf}], ids=str)
+def test_a_confirmation_is_that_of_generate_however_quick_the_hedge(asked, hedge_pace, toy_confirm, monkeypatch):
+    monkeypatch.setattr(scoring, "MAX_PREFILLS", math.inf)  # this engine has no prefix cache
+    trace, _ = served("qwen3", HARD, THINK | asked | {"hedge": hedge_pace > 0}, hedge_pace=hedge_pace)
+    (want,) = run("qwen3", [HARD], **THINK, **asked).traces
+    assert_same_trace(trace, want, HEDGED)
+    assert want.confirmations and want.confirmed == (asked["confirm"] == 0)
+    assert bool(trace["hedged_tokens"]) == bool(hedge_pace)
 
 
 @pytest.mark.parametrize("cached", [False, True])

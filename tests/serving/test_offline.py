@@ -151,6 +151,14 @@ class TestFamilies:
         assert_same_trace(got.to_dict(), want, ("hedged_tokens", "steps", "kappa_r"))
 
     @on_families("qwen3")
+    @pytest.mark.parametrize("confirm", [0.0, 1.0])
+    def test_a_confirmation_is_that_of_generate(self, family, confirm, toy_confirm):
+        options = {"gate": "logprob", "tau_a": -1.0, "early_exit_text": EXIT_TEXT, "confirm": confirm}
+        (got,), (want,) = traces(family[1], [HARD], hedge=True, **options), run("qwen3", [HARD], **options).traces
+        assert_same_trace(got.to_dict(), want, ("hedged_tokens", "steps"))
+        assert got.confirmations and got.confirmed == (confirm == 0)
+
+    @on_families("qwen3")
     def test_side_passes_and_hedges_disturb_neither_a_seed_nor_a_penalty(self, family):
         sampling = {"temperature": 1.5, "seed": 3, "frequency_penalty": 1.0, "logprobs": 0}
         options = {"gate": "logprob", "tau_a": -1.0, "early_exit_text": EXIT_TEXT, "max_thinking_tokens": 30}

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hf_copt  # noqa: F401  (registers the strategies)
+from hf_copt.core.formats.side_passes import SidePass
 
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / "tests" / "models"
@@ -26,6 +27,11 @@ def load(name):
     source = name if "/" in name else MODELS / name
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     return model, AutoTokenizer.from_pretrained(source, padding_side="left")
+
+
+def toy_result(vocabulary, result):
+    """`encode_result` in the words of the test-bed models."""
+    return SidePass(tuple(vocabulary.encode(f"the answer is {result}")), tuple(vocabulary.encode(".,")), scored=1)
 
 
 def question(digits):

@@ -170,6 +170,6 @@ def assert_same_trace(got, want, ignored=()):
     for name in ("kappa_a", "score", "draft_logprob"):
         expected[name] = close(expected[name])
     expected["scores"] = {gate: close(score) for gate, score in want.scores.items()}
-    for name in {"readiness", "running_scores"} & got.keys():
+    for name in {"readiness", "running_scores", "confirmations"} & got.keys():
         expected[name] = [[at, close(value)] for at, value in expected[name]]
     assert got == expected | {name: got[name] for name in ignored}

@@ -110,7 +110,7 @@ class LiveView:
             del parts["draft"]
         if trace.accepted or trace.verdict == "budget":
             parts = {"draft": trace.draft_tokens}
-        elif trace.thinking_end == "interrupted":
+        elif trace.thinking_end == "interrupted" or trace.confirmed:
             del parts["answer"]  # any that there is, is the draft
         parts["markers"] = trace.total_tokens - sum(parts.values())
         self._write("Tokens", BOLD)
@@ -118,6 +118,8 @@ class LiveView:
         if trace.hedged_tokens:
             self._write("Steps", BOLD)
             self._write(f"    {trace.steps}, since thinking began beside the draft\n")
+        if trace.confirmed:
+            self._write(f"The thought confirmed the draft's result, {trace.result}, so the draft is the answer.\n", DIM)
         if trace.thinking_end == "confident":
             self._write("Thinking was closed early, once the model had its answer.\n", DIM)
         if trace.verdict == "no_draft" and trace.thinking_end is None and not trace.thinking:

@@ -7,6 +7,7 @@ from hf_copt.core.formats.detection import prompt_state
 from hf_copt.core.formats.families import FORMATS
 from hf_copt.core.formats.format import ThinkingFormat
 from hf_copt.core.formats.markers import answer_lead
+from hf_copt.core.formats.side_passes import SidePass, YesOrNo
 from hf_copt.core.formats.vocabulary import Vocabulary
 
 SELF_CHECK_TEXT = "Is your final answer correct? Reply Yes or No."
@@ -18,6 +19,9 @@ EARLY_EXIT_TEXT = {
     "no": "No",
     "wrap_up": "I have thought enough. Now I will write the final reply, following the user's instructions exactly.",
 }
+# A draft and a thought are asked how likely they are to go on with the cue, the draft's result and a closer.
+RESULT_CUE, RESULT_CLOSER = "The final answer is \\boxed{", "}"
+_AFTER_CLOSER = ("", ".", "\n", "\n\n", ".\n", ".\n\n", "$", "$.", ",", "\\")  # often one token with the closer
 
 
 def turn_end(vocabulary: Vocabulary) -> int | None:
@@ -34,18 +38,9 @@ def turn_end(vocabulary: Vocabulary) -> int | None:
     return vocabulary.added[token]
 
 
-@dataclass(frozen=True)
-class SelfCheck:
-    """The `question` of a side pass, and the tokens with which the reply may start."""
-
-    question: tuple[int, ...]
-    yes: tuple[int, ...]
-    no: tuple[int, ...]
-
-
 def encode_self_check(
     fmt: ThinkingFormat, vocabulary: Vocabulary, text: str | None, answers: Sequence[str] | None
-) -> SelfCheck | None:
+) -> YesOrNo | None:
     """A new user turn with `text`, and the model's turn up to its answer. `None` if the tokenizer cannot spell it."""
     text = text or SELF_CHECK_TEXT
     turn = vocabulary.follow_up(text)
@@ -63,12 +58,11 @@ class EarlyExit:
     """How a thought is asked whether it has its answer, and how it is ended.
 
     Attributes:
-        after, pause: The text that ends a paragraph, and its tokens.
+        pause: The tokens that end a paragraph.
         wrap_up: A last sentence, without which a model that is cut off tends to go on working in its answer.
     """
 
-    check: SelfCheck
-    after: str
+    check: YesOrNo
     pause: tuple[int, ...]
     wrap_up: tuple[int, ...]
 
@@ -80,15 +74,30 @@ def encode_early_exit(vocabulary: Vocabulary, text: Mapping[str, str] | None) ->
     pause, wrap_up = vocabulary.encode(words["after"]), vocabulary.encode(words["wrap_up"])
     if check is None or pause is None or wrap_up is None:
         return None
-    return EarlyExit(check, words["after"], tuple(pause), tuple(wrap_up))
+    return EarlyExit(check, tuple(pause), tuple(wrap_up))
 
 
-def _encode_question(vocabulary: Vocabulary, text: str, answers: Sequence[str]) -> SelfCheck | None:
+def encode_result(vocabulary: Vocabulary, result: str) -> SidePass | None:
+    """The side pass that scores `result` as the final answer, after a blank line. `None` if it cannot be spelt."""
+    body = result.rstrip(RESULT_CLOSER)  # a formula's last brace is one token with the closer
+    closer = result[len(body) :] + RESULT_CLOSER
+    cue, tokens = vocabulary.encode(RESULT_CUE), vocabulary.encode(RESULT_CUE + body)
+    # After a digit, since some tokenizers put a space before any text.
+    digit, endings = vocabulary.encode("0") or [], (vocabulary.encode(f"0{closer}{text}") for text in _AFTER_CLOSER)
+    firsts = {token for ids in endings if ids and ids[: len(digit)] == digit for token in ids[len(digit) :][:1]}
+    closers = sorted(token for token in firsts if vocabulary.piece(token).startswith(RESULT_CLOSER))
+    if cue is None or tokens is None or not closers:
+        return None
+    shared = next((index for index, (a, b) in enumerate(zip(cue, tokens, strict=False)) if a != b), len(cue))
+    return SidePass(tuple(tokens), tuple(closers), len(tokens) - shared)
+
+
+def _encode_question(vocabulary: Vocabulary, text: str, answers: Sequence[str]) -> YesOrNo | None:
     question = vocabulary.encode(text)
     yes, no = (_first_tokens(vocabulary, word.strip()) for word in answers)
     if question is None or not (yes - no and no - yes):
         return None
-    return SelfCheck(tuple(question), tuple(sorted(yes - no)), tuple(sorted(no - yes)))
+    return YesOrNo(tuple(question), (*sorted(yes - no), *sorted(no - yes)), yes_count=len(yes - no))
 
 
 def _first_tokens(vocabulary: Vocabulary, word: str) -> set[int]:

@@ -4,15 +4,20 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from hf_copt.core.config import is_on
 from hf_copt.core.events import VerdictEvent
 from hf_copt.core.formats.markers import Markers
+from hf_copt.core.formats.turns import encode_result
 from hf_copt.core.gates import Draft, SpanScores, accepts, score_draft, word_score
 from hf_copt.core.rows.state import PhaseText, Prompt, RowState, ScoreRequest
 from hf_copt.core.share import is_share
+from hf_copt.core.short_result import Claim, short_result
 from hf_copt.core.trace import FinishReason, Verdict
 
 # With `give_up`, a draft is checked at these lengths. Over fewer tokens the running score says little.
 GIVE_UP_FROM, GIVE_UP_EVERY = 128, 32
+# A draft's result counts only if the model, asked for the draft's final answer, is this sure to give just that.
+OWN_RESULT = 0.8
 
 
 class DraftPhase:
@@ -27,6 +32,7 @@ class DraftPhase:
         kappa: The paper's score, if it was measured. For a one-word draft, the gate of that name may have more.
         running_scores: Its length and its mean negative log-probability, at each check for `give_up`.
         budget_wanted: The budget that would have let a rejection stand, if the budget overrode one.
+        claim: With `confirm`, what a thought must agree with, if the draft has a short result.
     """
 
     def __init__(self, state: RowState, markers: Markers, prompt: Prompt) -> None:
@@ -38,6 +44,7 @@ class DraftPhase:
         self.running_scores: list[tuple[int, float]] = []
         self.allowed: list[int] | None = None
         self.budget_wanted: int | None = None
+        self.claim: Claim | None = None
         self.rejected = self._past_cap = self._calls_tool = self._judging = False
         self.skip_length = self.steps = 0
         self._ending: FinishReason | None = None
@@ -156,8 +163,12 @@ class DraftPhase:
         if not self._judging:
             self._take_running_score(span)
             return
-        if self._prompt.self_check and span.no_log_odds is None:
-            span = replace(span, no_log_odds=math.nan)  # the model had no positions left for the question
+        if check := self._prompt.self_check:
+            reply = span.sides.get("self_check")  # there is none if the model had no positions left for the question
+            span = replace(span, no_log_odds=math.nan if reply is None else check.no_log_odds(reply))
+        reply = span.sides.get("result")
+        if not (self.claim and reply and self.claim.side_pass.probability(reply) >= OWN_RESULT):
+            self.claim = None
         text = rules.vocabulary.decode(self.ids).strip()
         draft = Draft(text, list(self.ids), list(span.hard), self._state.index, self._prompt.text)
         self.scores = score_draft(rules.gates, draft, span)
@@ -197,6 +208,13 @@ class DraftPhase:
             return False
         self._return_from(self.text.start)
         return True
+
+    def return_confirmed(self) -> FinishReason:
+        """Return this rejected draft with its own ending, and name that. Thinking must have been closed."""
+        self.stand_in()
+        if self._ending == "eos":
+            self._state.transcript.add_end(self._state.raw[self.steps - 1], self.steps - 1)
+        return self._ending or "token_limit"
 
     def _will_stand(self) -> bool:
         """Whether nothing can reject the draft any more."""
@@ -262,15 +280,30 @@ class DraftPhase:
 
     def _request_verdict(self) -> None:
         state, markers, check = self._state, self._markers, self._prompt.self_check
-        if check and state.raw[-1] in markers.tool_ends and check.question[0] in markers.close:
-            # gpt-oss ends a call with a token of its own, in place of the one that ends any other message.
-            check = state.side_pass(replace(check, question=check.question[1:]), after_last=True)
-        elif check:  # an end token is no part of the text
-            check = state.side_pass(check, after_last=self._ending != "eos")
         fed = len(state.raw) - 1 - self.skip_length
         replayed = max(0, fed - 1) if "soft" in self._rules.needs else 0
         self._judging = True
-        state.request_score(ScoreRequest(self.skip_length, len(self.ids), replayed, check))
+        state.request_score(ScoreRequest(self.skip_length, len(self.ids), replayed))
+        if check and state.raw[-1] in markers.tool_ends and check.tokens[0] in markers.close:
+            # gpt-oss ends a call with a token of its own, in place of the one that ends any other message.
+            state.ask("self_check", replace(check, tokens=check.tokens[1:]))
+        elif check:  # an end token is no part of the text
+            state.ask("self_check", check, after_last=self._ending != "eos")
+        if self.ended and is_on(self._rules.config.confirm):
+            self._ask_for_result()
+
+    def _ask_for_result(self) -> None:
+        """Have the model check the result that the text seems to end in. After the verdict, the draft is erased."""
+        rules, markers = self._rules, self._markers
+        text = rules.vocabulary.decode(self.ids).strip()
+        # Where a tool call has a channel of its own, closing the thought would rule the call out.
+        tools = markers.tool_skip or any(opener in text for opener in markers.format.tool_call_openers)
+        if tools or rules.config.task_type == "math" or not self.can_think():
+            return
+        if (result := short_result(text)) and (asked := encode_result(rules.vocabulary, result)):
+            self.claim = Claim(result, asked, len(self.ids), len(self._state.raw))
+            pause = rules.vocabulary.encode(rules.paragraph_end) or ()
+            self._state.ask("result", replace(asked, tokens=(*pause, *asked.tokens)), after_last=self._ending != "eos")
 
     def _reject_if_affordable(self, verdict: Verdict) -> None:
         if self.can_think():

@@ -23,6 +23,11 @@ def fork(row: Row) -> Row:
     return row.hedge
 
 
+def must_wait(hedge: Row, row: Row) -> bool:
+    """Whether a hedge that runs at its own pace must let the draft catch up, lest it pass a question of `confirm`."""
+    return is_on(row.rules.config.confirm) and len(hedge.raw) >= len(row.raw)
+
+
 def catch_up(row: Row) -> bool:
     """If the draft has just been rejected, make the moves of the hedge, finish that, and say so.
 

@@ -198,16 +198,15 @@ class Row:
             raise RuntimeError("A row was given scores, but none were due.")
         if self.is_hedge:
             self.moves.append(scores)
-        if request.self_check:
-            self.state.side_tokens += len(request.self_check.question)
+        self.state.side_tokens += sum(len(request.side_passes[name].tokens) for name in scores.sides)
         if self._drafting:
             self._drafting.resolve(scores)
             self._settle()
             return
         if request.length:
             self.chunks.resolve(scores.kappa)
-        if request.self_check and self.thinking:
-            self.thinking.resolve(scores.no_log_odds)
+        if self.thinking:
+            self.thinking.resolve(scores.sides)
 
     @property
     def may_be_rejected(self) -> bool:
@@ -252,8 +251,8 @@ class Row:
     def trace(self) -> CoptTrace:
         return build_trace(self.state, self.draft, self.thinking, self.chunks, self._answer_text(), self.finish_reason)
 
-    def _think(self, markers: Markers, opens: bool = False, expected_answer: int | None = None) -> ThinkingPhase:
-        self.thinking = ThinkingPhase(self.state, markers, self.chunks, self.prompt.early_exit, opens, expected_answer)
+    def _think(self, markers: Markers, opens: bool = False) -> ThinkingPhase:
+        self.thinking = ThinkingPhase(self.state, markers, self.chunks, self.prompt.early_exit, opens, self.draft)
         return self.thinking
 
     def _answer_text(self) -> str:
@@ -343,7 +342,7 @@ class Row:
             state.positions_left += len(self.raw)
         else:
             self.chunks.start(len(self.raw) - 1 if draft.ended else len(draft.ids))
-        self._think(markers, opens=True, expected_answer=draft.expected_answer)
+        self._think(markers, opens=True)
 
     def _exhausted(self) -> bool:
         state = self.state

@@ -9,6 +9,7 @@ from typing import Literal
 from hf_copt.core.config import CoptConfig
 from hf_copt.core.events import Event
 from hf_copt.core.formats.markers import Markers
+from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import Gate, Need, find_gate
 
@@ -69,6 +70,10 @@ class Rules:
     def judges_at_cap(self) -> bool:
         """Whether the gate judges a draft that reaches its cap. The paper rejects it unread, and so does its gate."""
         return self.config.ensure_answer and self.gates[0].name != "kappa" and self.config.tau_a != -math.inf
+
+    @property
+    def paragraph_end(self) -> str:
+        return (self.config.early_exit_text or {}).get("after", EARLY_EXIT_TEXT["after"])
 
     def answer_reserve(self, draft_length: int, budget: int) -> int:
         """The room that thinking leaves: enough for the draft and an end token. Pass `budget` for an unknown length."""

@@ -8,10 +8,12 @@ from hf_copt.core.config import is_on
 from hf_copt.core.formats.detection import choose_format, is_switched_off, only_thinks, prompt_state
 from hf_copt.core.formats.markers import encode_markers
 from hf_copt.core.formats.turns import (
+    RESULT_CUE,
     SELF_CHECK_ANSWERS,
     SELF_CHECK_TEXT,
     EarlyExit,
     encode_early_exit,
+    encode_result,
     encode_self_check,
 )
 from hf_copt.core.rows.row import Row
@@ -32,7 +34,7 @@ def make_row(index: int, prompt_ids: Sequence[int], rules: Rules, positions_left
     markers, check = encode_markers(fmt, vocabulary, prompt, rules.vocab_size), None
     if "self_check" in rules.needs:
         check = encode_self_check(fmt, vocabulary, config.self_check_text, config.self_check_answers)
-        if check is None or max(*check.question, *check.yes, *check.no) >= rules.vocab_size:
+        if check is None or max(*check.tokens, *check.named) >= rules.vocab_size:
             raise ValueError(
                 f"This model's tokens cannot spell the self-check {config.self_check_text or SELF_CHECK_TEXT!r}, or "
                 f"its answers {config.self_check_answers or SELF_CHECK_ANSWERS} start alike. Reword it with "
@@ -42,6 +44,8 @@ def make_row(index: int, prompt_ids: Sequence[int], rules: Rules, positions_left
         raise ValueError(
             "`self_check_text` and `self_check_answers` have no effect on this gate. Pass gate='self_check' or 'mixed'."
         )
+    if is_on(config.confirm) and encode_result(vocabulary, "0") is None:
+        raise ValueError(f"This model's tokens cannot spell {RESULT_CUE!r}, which `confirm` needs. Pass confirm=False.")
     state = "thinking" if rules.role == "thought" else prompt_state(fmt, vocabulary, prompt)
     # Whoever names a format has said that the model is to think in it.
     if state == "fresh" and config.ensure_answer and config.thinking_format is None and is_switched_off(fmt, prompt):
@@ -65,10 +69,7 @@ def _early_exit(rules: Rules) -> EarlyExit | None:
     if not (is_on(config.early_exit) or config.wrap_up):
         return None
     words = encode_early_exit(rules.vocabulary, config.early_exit_text)
-    if (
-        words is None
-        or max(*words.check.question, *words.check.yes, *words.check.no, *words.wrap_up) >= rules.vocab_size
-    ):
+    if words is None or max(*words.check.tokens, *words.check.named, *words.wrap_up) >= rules.vocab_size:
         raise ValueError(
             "This model's tokens cannot spell the words of `early_exit` and `wrap_up`, or its yes and no start alike. "
             "Reword them with early_exit_text={'question': ..., 'yes': ..., 'no': ..., 'wrap_up': ...}."

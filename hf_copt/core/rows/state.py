@@ -1,13 +1,14 @@
 """What a row's phases share: its raw stream, its transcript, and what it asks of the back end."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from hf_copt.core.events import Event, Phase, TokenEvent
 from hf_copt.core.formats.detection import PromptState
 from hf_copt.core.formats.markers import Markers
-from hf_copt.core.formats.turns import EarlyExit, SelfCheck
+from hf_copt.core.formats.side_passes import SidePass, YesOrNo
+from hf_copt.core.formats.turns import EarlyExit
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.transcript import Transcript
 from hf_copt.core.trace import COMPLETED, FinishReason
@@ -23,25 +24,25 @@ class Prompt:
     ids: Sequence[int] = ()
     text: str = ""
     state: PromptState = "fresh"
-    self_check: SelfCheck | None = None
+    self_check: YesOrNo | None = None
     early_exit: EarlyExit | None = None
     drafts: bool = True
 
 
 @dataclass(frozen=True)
 class ScoreRequest:
-    """Measure the span `raw[start : start + length]`, for a `SpanScores`. It is empty if only a side pass is due.
+    """Measure the span `raw[start : start + length]`, for a `SpanScores`. It is empty if only side passes are due.
 
     Attributes:
         replayed: Feed the soft embeddings of its first so many tokens, and score the token after each.
-        self_check: In a side pass, feed its question after `raw[:-1]`, and read the reply's first token.
+        side_passes: By name. Each is fed after `raw[:-1]`, and sees none of the others.
         running: Whether only log-probabilities are wanted, for a draft's running score.
     """
 
     start: int
     length: int
     replayed: int = 0
-    self_check: SelfCheck | None = None
+    side_passes: Mapping[str, SidePass] = field(default_factory=dict)
     running: bool = False
 
 
@@ -125,10 +126,12 @@ class RowState:
     def request_score(self, request: ScoreRequest) -> None:
         self.due = request
 
-    def side_pass(self, check: SelfCheck, after_last: bool) -> SelfCheck | None:
-        """`check` as a request has it, with the last token first if it is to follow that. `None` if it cannot fit."""
-        question = (self.raw[-1], *check.question) if after_last else check.question
-        return replace(check, question=question) if len(self.raw) - 1 + len(question) <= self.positions_left else None
+    def ask(self, name: str, side_pass: SidePass, after_last: bool = True) -> None:
+        """Add a side pass to what is due, if the model has positions for it. It may leave out the last token."""
+        tokens = (self.raw[-1], *side_pass.tokens) if after_last else side_pass.tokens
+        if len(self.raw) - 1 + len(tokens) <= self.positions_left:
+            due = self.due or ScoreRequest(len(self.raw), 0)
+            self.due = replace(due, side_passes={**due.side_passes, name: replace(side_pass, tokens=tokens)})
 
     def add_answer(self, token: int, source: int | None) -> None:
         self.answer.add(token)

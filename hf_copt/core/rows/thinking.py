@@ -1,17 +1,20 @@
 """A row's thinking, from the open marker until it is closed, by the model or by force."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hf_copt.core.config import is_on
+from hf_copt.core.events import ConfirmEvent
 from hf_copt.core.formats.markers import Markers
 from hf_copt.core.formats.quoting import real_marker
 from hf_copt.core.formats.turns import EarlyExit
 from hf_copt.core.formats.vocabulary import PARTIAL_CHARACTER
 from hf_copt.core.rows.chunks import Chunks
-from hf_copt.core.rows.early_exit import ExitWatch, ends_paragraph
+from hf_copt.core.rows.draft import DraftPhase
+from hf_copt.core.rows.questions import Paragraphs, Question, confirm_threshold, exit_threshold
 from hf_copt.core.rows.rules import ANSWER_SHARE
-from hf_copt.core.rows.state import RowState, ScoreRequest
+from hf_copt.core.rows.state import RowState
+from hf_copt.core.short_result import Claims
 from hf_copt.core.trace import FinishReason, ThinkingEnd
 
 MAX_HELD_TOKENS = 32
@@ -28,6 +31,7 @@ class ThinkingPhase:
     Attributes:
         ids: The chosen tokens, without a close marker.
         reserve: How much of the budget is kept for the closing sequence and the answer.
+        exit, confirm: What it is asked for those options, if anything.
         math_ending: Why the row ends, in math mode, once its forced tokens have been fed.
     """
 
@@ -38,11 +42,12 @@ class ThinkingPhase:
         chunks: Chunks,
         words: EarlyExit | None,
         opens: bool = False,
-        expected_answer: int | None = None,
+        draft: DraftPhase | None = None,
     ) -> None:
-        """Unless it `opens` thinking, the prompt or the model has. A draft may give the answer's expected length."""
+        """Unless it `opens` thinking, the prompt or the model has. It may follow a rejected `draft`."""
         self._state, self._markers, self._chunks, self._config = state, markers, chunks, state.rules.config
         self._vocabulary, self._words = state.rules.vocabulary, words
+        self._draft, expected_answer = draft, draft.expected_answer if draft else None
         expected = state.budget if expected_answer is None else expected_answer
         self.reserve = len(markers.closing) + state.rules.answer_reserve(expected, state.budget)
         if expected_answer is None and self.reserve >= state.budget - state.spent:
@@ -51,10 +56,18 @@ class ThinkingPhase:
         self._wrap_up = [*words.pause, *words.wrap_up] if words and words.wrap_up else []
         if len(self._wrap_up) > state.budget // ANSWER_SHARE or self._config.task_type == "math":
             self._wrap_up = []  # it would take the thought's place
-        self.exit: ExitWatch | None = None
+        self._paragraphs = Paragraphs(state.rules.paragraph_end, self._vocabulary)
+        self.exit: Question | None = None
         # Where a tool call has a channel of its own, a forced close would rule the call out.
         if words and (option := self._config.early_exit) is not None and is_on(option) and not markers.tool_skip:
-            self.exit = ExitWatch(words, self._vocabulary, option)
+            self.exit = Question(words.check, exit_threshold(option))
+        self.confirm: Question | None = None
+        confirm = self._config.confirm
+        self._claim = confirm.by_row[state.index] if isinstance(confirm, Claims) else draft.claim if draft else None
+        if (claim := self._claim) and confirm is not None:
+            asked = replace(claim.side_pass, tokens=(*markers.close, *markers.after_close, *claim.side_pass.tokens))
+            # A hedge gets as far as the draft's steps without knowing the result, and must miss no question.
+            self.confirm = Question(asked, confirm_threshold(confirm), first=claim.steps + 1)
         self._text: str | None = None
         self._held: list[int] = []  # where in the raw stream the last of `ids` are, which are not returned yet
         self.ids: list[int] = []
@@ -132,9 +145,17 @@ class ThinkingPhase:
         budgeted = self._config.ensure_answer and not self.math
         return budgeted and self._state.budget - self._reach - reserve <= len(self._wrap_up)
 
-    def resolve(self, no_log_odds: float | None) -> None:
-        """Take the result of a side pass."""
-        if self.exit and no_log_odds is not None and self.exit.is_confident(len(self.ids), no_log_odds):
+    def resolve(self, sides: Mapping[str, Sequence[float]]) -> None:
+        """Take the replies to its side passes."""
+        state, length = self._state, len(self.ids)
+        if self.confirm and self._claim and "confirm" in sides:
+            confirmed = self.confirm.is_met(length, sides["confirm"])
+            state.emit(ConfirmEvent(state.index, self._claim.result, self.confirm.replies[-1][1], confirmed))
+            if confirmed:
+                self.close("confirmed")
+                state.finish(self._draft.return_confirmed() if self._draft else "cancelled")
+                return
+        if self.exit and "exit" in sides and self.exit.is_met(length, sides["exit"]):
             self._force_close("confident")
 
     def cut_off(self) -> None:
@@ -179,15 +200,19 @@ class ThinkingPhase:
 
     def _ask_if_due(self) -> None:
         state = self._state
-        due = self.exit and self.exit.is_due(self.ids)
-        if due and self._words and (check := state.side_pass(self._words.check, after_last=True)):
-            state.request_score(replace(state.due or ScoreRequest(len(state.raw), 0), self_check=check))
+        room = state.budget - state.spent - len(self._markers.closing)
+        draft_fits = self._claim is not None and self._claim.tokens < room
+        questions = {"confirm": self.confirm if draft_fits else None, "exit": self.exit}
+        due = {name: each.side_pass for name, each in questions.items() if each and each.is_due(len(self.ids))}
+        if due and self._paragraphs.ended_outside_code(self.ids):
+            for name, side_pass in due.items():
+                state.ask(name, side_pass)
 
     def _last_words(self, why: ThinkingEnd) -> list[int]:
         """The wrap-up as a paragraph of its own, if this ending takes one."""
         if not (self._words and self.ids and (why == "confident" or (self._config.wrap_up and why in CAPS))):
             return []
-        paused = ends_paragraph(self.ids, self._words, self._vocabulary)
+        paused = self._paragraphs.ended(self.ids)
         return self._wrap_up[len(self._words.pause) if paused else 0 :]
 
     def _held_ids(self) -> list[int]:

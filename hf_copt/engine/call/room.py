@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 
+from hf_copt.core.config import is_on
+from hf_copt.core.formats.turns import RESULT_CUE
 from hf_copt.core.rows.row import Row
+from hf_copt.core.short_result import MAX_RESULT_CHARACTERS
 from hf_copt.engine.cache.build import stock_layers
 from hf_copt.engine.cache.kinds import layer_kind
 from hf_copt.engine.call.request import Request
@@ -40,9 +43,11 @@ def hidden_tokens(rows: Sequence[Row], literal: bool) -> int:
     """The most that a draft and a side pass add to a raw stream. Unless `literal`, the budget bounds the draft."""
     cap, budget = rows[0].rules.config.draft_max_new_tokens, max(row.rules.max_new_tokens for row in rows)
     draft = (cap or budget) if literal else min(cap or budget, budget, max(row.positions_left for row in rows))
-    check = max(len(row.prompt.self_check.question) if row.prompt.self_check else 0 for row in rows)
-    early_exit = len(words.check.question) if (words := rows[0].prompt.early_exit) else 0
-    return early_exit + (_longest_skip(rows) + draft + 1 + check if any(row.draft for row in rows) else 0)
+    check = max(len(row.prompt.self_check.tokens) if row.prompt.self_check else 0 for row in rows)
+    early_exit = len(words.check.tokens) if (words := rows[0].prompt.early_exit) else 0
+    # No token is shorter than a character.
+    result = len(RESULT_CUE) + MAX_RESULT_CHARACTERS if is_on(rows[0].rules.config.confirm) else 0
+    return early_exit + (_longest_skip(rows) + draft + 1 + max(check, result) if any(row.draft for row in rows) else 0)
 
 
 def _longest_skip(rows: Sequence[Row]) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_copt.core.formats.turns import SelfCheck
+from hf_copt.core.formats.side_passes import SidePass
 from hf_copt.core.gates import SpanScores
 from hf_copt.core.rows.state import ScoreRequest
 from hf_copt.engine.cache.store import as_index
@@ -33,11 +33,14 @@ def score_due(batch: Batch) -> None:
     if not due:
         return
     with batch.runner.inference_mode():
-        measured = _measure_spans(batch, [item for item in due if item.request.length]) | _side_passes(batch, due)
-        numbers = iter(torch.cat(list(measured.values())).tolist())
-    scores: dict[int, dict[str, Any]] = {item.slot: {"hard": []} for item in due}
+        measured = _measure_spans(batch, [item for item in due if item.request.length])
+        sides = _side_passes(batch, due)
+        numbers = iter(torch.cat([*measured.values(), *sides.values()]).tolist())
+    scores: dict[int, dict[str, Any]] = {item.slot: {"hard": [], "sides": {}} for item in due}
     for (slot, name), part in measured.items():
-        scores[slot][name] = list(islice(numbers, len(part))) if name != "no_log_odds" else next(numbers)
+        scores[slot][name] = list(islice(numbers, len(part)))
+    for (slot, name), part in sides.items():
+        scores[slot]["sides"][name] = list(islice(numbers, len(part)))
     for slot, fields in scores.items():
         if batch.rows[slot].due:  # a hedge is dropped as soon as its draft stands
             batch.rows[slot].resolve(SpanScores(**fields))
@@ -64,16 +67,17 @@ def _measure_spans(batch: Batch, due: list[_Due]) -> dict[tuple[int, str], Tenso
 
 
 def _side_passes(batch: Batch, due: list[_Due]) -> dict[tuple[int, str], Tensor]:
-    """Likewise. Questions of one length share a pass."""
-    groups: dict[int, dict[int, SelfCheck]] = {}
+    """Likewise, by slot and name. Those of one kind and shape share a pass."""
+    groups: dict[tuple[str, int, int], dict[int, SidePass]] = {}
     for item in due:
-        if check := item.request.self_check:
-            groups.setdefault(len(check.question), {})[item.slot] = check
+        for name, side in item.request.side_passes.items():
+            groups.setdefault((name, len(side.tokens), side.scored), {})[item.slot] = side
     measured = {}
-    for checks in groups.values():
-        for (slot, check), logits in zip(checks.items(), _ask(batch, checks), strict=True):
-            no, yes = (logits[to_device(answer, logits.device)].logsumexp(0, True) for answer in (check.no, check.yes))
-            measured[slot, "no_log_odds"] = no - yes
+    for (name, length, scored), sides in groups.items():
+        for (slot, side), logprobs in zip(sides.items(), _ask(batch, sides, scored + 1), strict=True):
+            places = to_device([*range(scored), *[scored] * len(side.named)], logprobs.device)
+            tokens = to_device([*side.tokens[length - scored :], *side.named], logprobs.device)
+            measured[slot, name] = logprobs[places, tokens]
     return measured
 
 
@@ -134,20 +138,20 @@ def _logprobs(logits: Tensor, targets: Tensor) -> Tensor:
     return chosen - logits.clamp_(min=-80).exp_().sum(-1).log()
 
 
-def _ask(batch: Batch, checks: dict[int, SelfCheck]) -> Tensor:
-    """`(rows, vocabulary)`: the logits after the question of each slot."""
-    device, runner, slots = batch.mask.device, batch.runner, list(checks)
+def _ask(batch: Batch, sides: dict[int, SidePass], last: int) -> Tensor:
+    """`(rows, last, vocabulary)`: the log-probabilities after each of the `last` tokens of the slots' side passes."""
+    device, runner, slots = batch.mask.device, batch.runner, list(sides)
     rows, indices = as_index(slots, device), [batch.rows[slot].index for slot in slots]
-    tokens = to_device([check.question for check in checks.values()], device)
+    tokens = to_device([side.tokens for side in sides.values()], device)
     length = tokens.shape[1]
     reach = None if steady_limit(runner.model) is None else int(batch.positions.max()) - 1
     positions = batch.positions[..., rows, :] + torch.arange(length, device=device)
     mask = torch.cat([batch.mask[rows], batch.mask.new_ones(len(slots), length)], 1)
     view = batch.cache.derive(lambda layer: layer.lookahead_view(rows))
-    width = 1 if runner.stepwise else length
+    width, logits = 1 if runner.stepwise else length, []
     for stop in range(width, length + 1, width):
         part, seen = slice(stop - width, stop), mask[:, : batch.mask.shape[1] + stop]
-        inputs = {"input_ids": tokens[:, part], **runner.last_logits(1)}
+        inputs = {"input_ids": tokens[:, part], **runner.last_logits(min(width, last))}
         places = positions[..., part] if reach is None else with_reach(positions[..., part], reach)
-        logits = runner.forward(indices, view, seen, places, **inputs)
-    return logits[:, -1].to(device, torch.float32)
+        logits = [*logits[-last:], runner.forward(indices, view, seen, places, **inputs)[:, -last:]]
+    return torch.cat(logits, 1)[:, -last:].to(device, torch.float32).log_softmax(-1)

@@ -54,7 +54,7 @@ def choose_by_share(drafts: Drafts, run: Mapping[str, Any], gate: str | None, sh
         "think_share": {"asked": share, **thinks},
         "tau_r_compared": [],
         "notes": remarks,
-        **_provenance(run),
+        **_provenance(drafts, run),
     }
 
 
@@ -130,6 +130,7 @@ def choose_by_risk(
             "prompts": count,
             "gates_tested": gates,
             "exits_tested": list(dict.fromkeys(policy.chosen().get("early_exit") for policy in tested)),
+            "confirm_tested": any(policy.confirm is not None for policy in tested),
             "overturned": losses,
             "allowed": allowed,
             "upper_bound": min(max_risk, upper_bound(losses, count, each)),
@@ -143,14 +144,14 @@ def choose_by_risk(
         "gates_compared": [entry(same[0]) for name in gates if (same := [p for p in ranking if p.gate == name])],
         "tau_r_compared": [entry(policy) for policy in by_tau_r[best]],
         "notes": remarks,
-        **_provenance(run),
+        **_provenance(table, run),
     }
 
 
 def _candidates(
     table: Table, run: Mapping[str, Any], gate: str | None, max_risk: float, confidence: float
 ) -> list[Policy]:
-    """Each gate and exit threshold to test, at `tau_a=-inf`.
+    """Each gate and exit threshold to test, with and without `confirm`, at `tau_a=-inf`.
 
     This depends on the settings and the number of prompts, never on a grade.
     """
@@ -165,8 +166,9 @@ def _candidates(
     hedge = table.policy.hedge if _keeps_hedge(run) else None
     strictest = replace(table.policy, tau_a=-math.inf, tau_r=None, give_up=give_up, hedge=hedge)
     tested = [
-        replace(strictest, gate=gate, early_exit=early_exit)
+        replace(strictest, gate=gate, confirm=confirm, early_exit=early_exit)
         for gate in (gates if strictest.draft else gates[:1])
+        for confirm in dict.fromkeys([None, strictest.confirm])
         for early_exit in dict.fromkeys([None, strictest.early_exit, *table.exits])
     ]
     while tested[1:] and allowed_events(settings["prompts"], max_risk, shared_confidence(confidence, len(tested))) < 0:
@@ -198,7 +200,7 @@ def _scored(drafts: Drafts, gate: str) -> str:
 def _options(drafts: Drafts, run: Mapping[str, Any], policy: Policy) -> dict[str, Any]:
     """The head of the file: what `preset=` reads."""
     asks = policy.gate in GATES and "self_check" in GATES[policy.gate].needs
-    unused = {"preset", "record_gates", "calibrated_for", "tau_r", "early_exit", "give_up"}
+    unused = {"preset", "record_gates", "calibrated_for", "tau_r", "confirm", "early_exit", "give_up"}
     unused |= {*(() if asks else SELF_CHECK_OPTIONS), *(() if policy.draft else DRAFT_OPTIONS)}
     if not _keeps_hedge(run):
         unused.add("hedge")
@@ -209,10 +211,14 @@ def _options(drafts: Drafts, run: Mapping[str, Any], policy: Policy) -> dict[str
     return {"format_version": CALIBRATION_VERSION, **policy.chosen(), **options} | policy.chosen()
 
 
-def _provenance(run: Mapping[str, Any]) -> dict[str, Any]:
+def _provenance(drafts: Drafts, run: Mapping[str, Any]) -> dict[str, Any]:
     settings = STOCK_SAMPLING | run.get("model_defaults", {}) | run["settings"]["generation"]
     sampling = run.get("in_force", {}).get("sampling") or sampling_of(settings)
     made_for = {"model": run["settings"]["model"], "sampling": sampling}
+    if budget := run.get("in_force", {}).get("max_new_tokens") or run["settings"]["generation"].get("max_new_tokens"):
+        unfinished = isinstance(drafts, Table) and not drafts.always.completed.all()
+        ran_out = bool(unfinished or (drafts.no_room | drafts.thinking_cut).any())
+        made_for |= {"max_new_tokens": budget, "budget_ran_out": ran_out}
     return {
         "calibrated_for": made_for,
         **{key: run.get(key, {}) for key in ("source", "settings", "versions", "hardware")},

@@ -1,15 +1,16 @@
 """Choose CopT's options under a finite-sample bound on the share of prompts whose answer is lost.
 
-An answer is lost if its draft is accepted and overturned, or if an early exit changes it. The second counts even where
-the draft stands. So that share can only grow with `tau_a`, and no cap or `give_up` can raise it.
+An answer is lost if its draft is accepted or confirmed, and overturned, or if an early exit changes it. What thinking
+would lose counts even where the draft stands.
+So that share can only grow with `tau_a`, and no cap or `give_up` can raise it.
 
 Let `t` be the lowest threshold whose true risk is over the limit. A threshold at or above `t` is certified only if `t`
 itself shows few enough losses, which the binomial test makes unlikely. So all certified thresholds are safe at once,
 and any of them may be picked, by any rule, with no correction for the number tried. This is the argument of
 risk-controlling prediction sets (Bates et al., arXiv 2101.02703).
 
-Gates and exit thresholds are not ordered in that way. Each pair of them is given an equal part of the chance of error,
-so that all their bounds hold at once, and the pair too may be picked by any rule.
+Gates, exit thresholds and `confirm` are not ordered in that way. Each mix of them is given an equal part of the chance
+of error, so that all their bounds hold at once, and the mix too may be picked by any rule.
 """
 
 import math
@@ -33,7 +34,7 @@ def shared_confidence(confidence: float, tests: int) -> float:
 def lost(table: Table, policy: Policy) -> Flags:
     """The prompts that count against the bound."""
     accepted = table.accepted(policy.gate, policy.tau_a)
-    return table.lost_to_exit(policy.early_exit) | (accepted & table.overturned())
+    return table.lost_in_thinking(policy) | (accepted & table.overturned())
 
 
 def costs(table: Table, policy: Policy, cost: str) -> Numbers:

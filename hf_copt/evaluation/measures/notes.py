@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hf_copt.evaluation.graders.grader import GRADING_REVISION
 from hf_copt.evaluation.measures.outcomes import Drafts, Table
 from hf_copt.evaluation.measures.statistics import Flags
+from hf_copt.evaluation.runs.finished import has_old_grades
 
 MANY_UNREADABLE = 0.05
 TOO_MANY_UNREADABLE = 0.25
@@ -65,10 +65,9 @@ def grading_fault(table: Table, run: Mapping[str, Any]) -> str | None:
 
 def _grading_notes(drafts: Drafts, run: Mapping[str, Any]) -> list[str]:
     found = []
-    graded_by = run.get("graded_by") or {"revision": 0}
-    if graded_by.get("revision", GRADING_REVISION) < GRADING_REVISION:
+    if has_old_grades(run):
         found.append("An earlier release graded these replies. To grade them again, repeat the run's command.")
-    if judge := graded_by.get("judge"):
+    if judge := (run.get("graded_by") or {}).get("judge"):
         found.append(f"These figures are model-graded, by {judge['model']}. Read some examples to check its verdicts.")
     thought = not isinstance(drafts, Table) or drafts.always.correct.any()
     if not thought or (drafts.policy.draft and not drafts.draft.correct.any()):

@@ -66,12 +66,13 @@ def _column(values: Numbers, measure: str) -> Any:
     return values == 1 if measure in _FLAGS else values
 
 
-def _all_attempts(stored: Mapping[str, Any], exits: Iterable[float]) -> dict[str, Any]:
+def _all_attempts(stored: Mapping[str, Any], exits: Iterable[float], confirm: float | None) -> dict[str, Any]:
     """A row's attempts, with those that are stored only where they differ from another."""
     draft = stored["draft"]
     implied = {"second draft": _NOTHING, "never": draft | draft.get("ungated", {}), "rejected draft": draft}
     if "always" in stored:
-        implied |= {thought_key(each, after_draft=True): stored[thought_key(each)] for each in (None, *exits)}
+        for each in (None, *exits):
+            implied |= {thought_key(each, True, asked): stored[thought_key(each)] for asked in (None, confirm)}
     return {key: {"steps": attempt["tokens"], **attempt} for key, attempt in (implied | dict(stored)).items()}
 
 
@@ -100,7 +101,7 @@ class Drafts:
         ragged: dict[str, list[tuple[int, int, float]]] = {"running_scores": [], "side_passes": []}
         for index, row in enumerate(rows):
             self.gate: str = row["gate"]
-            attempts = _all_attempts(row["attempts"], self.exits)
+            attempts = _all_attempts(row["attempts"], self.exits, in_force.get("confirm"))
             for key, attempt in attempts.items():
                 for name in _MEASURES:
                     columns[key, name].append(attempt.get(name, math.nan) or 0)
@@ -113,7 +114,8 @@ class Drafts:
                 columns[name].append(row.get(name, math.nan))
             columns["no_room"].append(row["verdict"] == "budget")
             columns["thinking_cut"].append(attempts.get("always", {}).get("trace", {}).get("thinking_end") == "budget")
-            columns["self_check_tokens"].append(row.get("self_check_tokens", 0))
+            for name in ("self_check_tokens", "result_tokens"):
+                columns[name].append(row.get(name, 0))
             for name, entries in ragged.items():
                 entries += [(index, at, float(value)) for at, value in row.get(name, ())]
         values = {name: np.array(column) for name, column in columns.items()}
@@ -123,7 +125,8 @@ class Drafts:
         }
         tau_a, tau_r = in_force.get("tau_a"), run["settings"]["tau_r"][0]
         known = {"gate": self.gate, "tau_a": DEFAULTS["tau_a"] if tau_a is None else tau_a, "tau_r": tau_r}
-        self.policy = Policy.of(in_force.get("options", {}) | known | {"early_exit": in_force.get("early_exit")})
+        known |= {name: in_force.get(name) for name in ("confirm", "early_exit")}
+        self.policy = Policy.of(in_force.get("options", {}) | known)
         self.draft = self.attempts["draft"]
         self._scored: dict[str, Flags] = {gate: values[f"{gate} scored"] == 1 for gate in _GATES}
         # A run that was begun by an earlier release has some gates' scores for only part of its drafts. Those gates
@@ -140,6 +143,7 @@ class Drafts:
         self.lengths: Numbers = values["draft_tokens"]
         self.skip_lengths: Numbers = values["skip_tokens"]
         self._self_checks: Numbers = values["self_check_tokens"]
+        self._result_checks: Numbers = values["result_tokens"]
         self._checks, self._side_passes = (np.array(entries).reshape(-1, 3) for entries in ragged.values())
 
     def stands(self, gate: str) -> Flags:
@@ -200,6 +204,9 @@ class Table(Drafts):
         # At the same length, giving up comes before the cap.
         gave_up = np.isfinite(given_up) & (given_up <= cap)
         thought = _choose(gave_up, thought, self.attempts[thought_key(policy.early_exit, after_draft=True)])
+        thought = _choose(
+            np.isfinite(stop), thought, self.attempts[thought_key(policy.early_exit, True, policy.confirm)]
+        )
         draft = self.attempts["rejected draft"].until(stop + np.nan_to_num(self.skip_lengths))
         if not self.hides_draft(policy):
             outcomes = _choose(accepted, self._standing(), self.attempts[copt_key(policy.tau_r)])
@@ -208,19 +215,26 @@ class Table(Drafts):
         else:
             outcomes = self._hedged(policy.hedge, accepted, draft, thought)
         asks = policy.gate in GATES and "self_check" in GATES[policy.gate].needs
-        return replace(outcomes, tokens=outcomes.tokens + self._self_checks * (asks & np.isinf(stop)))
+        side_tokens = self._self_checks * asks + self._result_checks * (policy.confirm is not None)
+        return replace(outcomes, tokens=outcomes.tokens + side_tokens * np.isinf(stop))
 
     def overturned(self) -> Flags:
         """Where the draft, were it to stand, is wrong and always thinking may be right."""
         wrong: Flags = ~self._standing().correct
         return wrong & self._may_be_right()
 
-    def lost_to_exit(self, early_exit: float | None) -> Flags:
-        """Where the answer after an early exit, were there thinking, is wrong and always thinking may be right."""
-        if early_exit is None:
-            return np.zeros_like(self.always.correct)
-        alone, after_draft = (self.attempts[thought_key(early_exit, after)].correct for after in (False, True))
-        return ~(alone & after_draft) & self._may_be_right()
+    def lost_in_thinking(self, policy: Policy) -> Flags:
+        """Where a thought that exits early or confirms its draft has a wrong answer, and a whole one may be right."""
+        keys = [thought_key(policy.early_exit, after) for after in (False, True) if policy.early_exit is not None]
+        wrong = np.zeros_like(self.always.correct)
+        for key in keys:
+            wrong |= ~self.attempts[key].correct
+        if policy.confirm is not None:
+            plain, asked = (
+                self.attempts[thought_key(policy.early_exit, True, each)] for each in (None, policy.confirm)
+            )
+            wrong |= (asked.steps < plain.steps) & ~asked.correct  # only a confirmation makes it shorter
+        return wrong & self._may_be_right()
 
     def otherwise_thinking(self, accepted: Flags, draft: Outcomes) -> Outcomes:
         """A rival method: this `draft` where it is `accepted`, and elsewhere the thinking in force after it."""

@@ -117,7 +117,7 @@ def wait_key(run: Mapping[str, Any]) -> str:
 
 def options_text(options: Mapping[str, Any]) -> str:
     """What a calibration chose."""
-    names = ("gate", "tau_a", "tau_r", "early_exit", "give_up", "draft_max_new_tokens")
+    names = ("gate", "tau_a", "tau_r", "confirm", "early_exit", "give_up", "draft_max_new_tokens")
     shown = names if options.get("draft", True) else ("draft", "early_exit")
     return ", ".join(f"{name} = {options[name]}" for name in shown if options.get(name) is not None)
 

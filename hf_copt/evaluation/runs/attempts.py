@@ -8,12 +8,13 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from hf_copt.common.prompting import THINKING_SWITCHES, prompt_ids
+from hf_copt.core.config import SELF_CHECK_OPTIONS
 from hf_copt.core.formats.detection import prompt_state
 from hf_copt.core.gates import GATES
 from hf_copt.core.in_force import can_self_check
 from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
-from hf_copt.evaluation.runs.generating import UNSCORED, Attempt, Caller, exit_in_force, hides_draft
+from hf_copt.evaluation.runs.generating import UNSCORED, Attempt, Caller, confirm_in_force, exit_in_force, hides_draft
 from hf_copt.evaluation.runs.policy import budget_key, copt_key, thought_key
 from hf_copt.evaluation.runs.settings import DEFAULT_GATES
 from hf_copt.evaluation.runs.thoughts import Thoughts
@@ -25,6 +26,7 @@ SECOND_DRAFT_SAMPLING = {"do_sample": True, "temperature": 0.7}
 # It rejects every draft, as -inf does, but has a gate judge a draft that reaches its cap.
 REJECT_ALL = -sys.float_info.max
 MOST_REDRAWS = 4
+SIDE_TOKENS = ("self_check_tokens", "result_tokens")
 WAITS = ("reply_seconds", "first_token_seconds")
 
 Record = dict[str, Any]
@@ -62,9 +64,9 @@ def generate_rows(caller: Caller, exits: Sequence[float], thinking_off: bool) ->
         _finish_capped_drafts(caller, rows, traces, rejecting)
     attempts = {copt_key(settings.tau_r[0]): dict(enumerate(drafts))}
     if not settings.drafts_only:
-        thoughts = _thoughts(caller, rows, exits)
+        thoughts = _thoughts(caller, rows, [draft.trace for draft in drafts], exits)
         attempts |= {key: dict(enumerate(replies)) for key, replies in thoughts.items()}
-        after = thoughts[thought_key(exit_in_force(config), after_draft=True)]
+        after = thoughts[thought_key(exit_in_force(config), True, confirm_in_force(config))]
         for tau_r in settings.tau_r if shared else settings.tau_r[1:]:
             replies = map(_then, drafts, after) if shared else _whole(caller.generate(rejecting | {"tau_r": tau_r}))
             attempts[copt_key(tau_r)] = dict(enumerate(replies))
@@ -115,7 +117,7 @@ def _finish_capped_drafts(
 
 def _take_standing(row: Record, standing: Record, trace: CoptTrace) -> None:
     """Give the row of a draft that was cut at its verdict the scores and the text of one that went on."""
-    row |= {name: standing[name] for name in ("scores", "kappa_a", "draft_logprob", "self_check_tokens")}
+    row |= {name: standing[name] for name in ("scores", "kappa_a", "draft_logprob", *SIDE_TOKENS)}
     row["attempts"].setdefault("rejected draft", row["attempts"]["draft"])
     row["attempts"]["draft"] = standing["attempts"]["draft"] | {"completed": trace.completed}
 
@@ -139,20 +141,33 @@ def _finished(trace: CoptTrace) -> bool:
     return bool(trace.scores) or trace.verdict == "too_short"
 
 
-def _thoughts(caller: Caller, rows: Sequence[Record], exits: Sequence[float]) -> dict[str, list[Attempt]]:
-    thoughts, replies = Thoughts(caller, asks=bool(exits)), {}
+def _thoughts(
+    caller: Caller, rows: Sequence[Record], drafts: Sequence[CoptTrace], exits: Sequence[float]
+) -> dict[str, list[Attempt]]:
+    thoughts, replies = Thoughts(caller, bool(exits), drafts), {}
     reserves = [caller.answer_reserve(_expected_answer(caller, row)) for row in rows]
     for threshold in (None, *exits):
         options = {"early_exit": False if threshold is None else threshold}
         replies[thought_key(threshold)] = thoughts.replies([options] * len(rows))
         after = [options | {"min_answer_tokens": reserve} for reserve in reserves]
         replies[thought_key(threshold, after_draft=True)] = thoughts.replies(after)
+        if (confirm := confirm_in_force(caller.config)) is not None:
+            confirming = thoughts.replies([each | thoughts.confirming(confirm) for each in after])
+            replies[thought_key(threshold, True, confirm)] = list(map(_answered_by, drafts, confirming))
     for budget in caller.settings.thinking_budgets:
         cap = min(budget, caller.config.max_thinking_tokens or budget)
         replies[budget_key(budget)] = thoughts.replies([{"max_thinking_tokens": cap}] * len(rows))
     for at, row in enumerate(rows):
         row["side_passes"] = thoughts.side_passes(at)
     return replies
+
+
+def _answered_by(draft: CoptTrace, thought: Attempt) -> Attempt:
+    """A `thought` that has confirmed its `draft` has that as its answer."""
+    if not thought.trace.confirmed:
+        return thought
+    trace = replace(thought.trace, answer=draft.draft, answer_tokens=draft.draft_tokens, finish_reason="eos")
+    return replace(thought, trace=trace)
 
 
 def _expected_answer(caller: Caller, row: Record) -> int:
@@ -211,6 +226,7 @@ def _then(draft: Attempt, thought: Attempt) -> Attempt:
     trace = replace(
         draft.trace,
         readiness=thought.trace.readiness,
+        confirmations=thought.trace.confirmations,
         side_tokens=draft.trace.side_tokens + thought.trace.side_tokens,
         raw_ids=raw_ids,
         total_tokens=len(raw_ids),
@@ -233,16 +249,28 @@ def _row(caller: Caller, row: int, trace: CoptTrace, timeline: Timeline) -> Reco
         **{name: stored[name] for name in ("gate", "scores", "kappa_a", "draft_logprob", "verdict")},
         **{name: stored[name] for name in ("draft_tokens", "running_scores")},
         "skip_tokens": timeline.starts.get("draft", 0),
-        "self_check_tokens": trace.side_tokens,
+        **dict(zip(SIDE_TOKENS, _side_tokens(caller, row, trace), strict=True)),
         "always_accepted": _stands(trace),
         "drafts_agree": None,
         "attempts": {"draft": draft | {"ungated": {name: ungated[name] for name in WAITS}}},
     }
 
 
+def _side_tokens(caller: Caller, row: int, draft: CoptTrace) -> tuple[int, int]:
+    """Those of the draft's self-check, and those with which `confirm` checked its result."""
+    if confirm_in_force(caller.config) is None:
+        return draft.side_tokens, 0
+    if "self_check" not in draft.scores:
+        return 0, draft.side_tokens
+    words = {name: getattr(caller.config, name) for name in SELF_CHECK_OPTIONS}
+    check = caller.row(row, {"gate": "self_check", **words}).prompt.self_check
+    own = min(draft.side_tokens, len(check.tokens) if check else 0)
+    return own, draft.side_tokens - own
+
+
 def _implied(key: str, attempts: Mapping[str, Attempt]) -> bool:
     """Thinking after a draft is stored only where it differs from thinking alone."""
-    alone = key.removesuffix(" after draft")
+    alone = key.removesuffix(" after draft").removesuffix(" confirming")
     return alone != key and attempts[alone] == attempts[key]
 
 

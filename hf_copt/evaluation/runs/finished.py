@@ -1,8 +1,10 @@
 """Read a finished run, with no model and no data."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
+from hf_copt.evaluation.graders.grader import GRADING_REVISION
 from hf_copt.evaluation.runs.store import RunFolder
 
 
@@ -14,6 +16,20 @@ def finished(folder: RunFolder) -> Iterator[None]:
     with folder.locked():
         folder.merge()
         yield
+
+
+def has_old_grades(run: Mapping[str, Any]) -> bool:
+    """Whether graders that have been corrected since graded the replies of this run.json."""
+    return bool((run.get("graded_by") or {"revision": 0}).get("revision", GRADING_REVISION) < GRADING_REVISION)
+
+
+def refuse_old_grades(folder: RunFolder) -> None:
+    if has_old_grades(folder.description()):
+        raise ValueError(
+            f"An earlier release graded the replies in {folder.path}, and its graders have been corrected since, so "
+            "these grades cannot bound a risk. Repeat the command that made the run, with its --model and --data. That "
+            "grades the stored replies again, and generates none. Then calibrate."
+        )
 
 
 def refuse_changes(options: Iterable[str], stored: str) -> None:

@@ -12,7 +12,7 @@ from hf_copt.backends.protocol import Backend, budget_of
 from hf_copt.core.config import SELF_CHECK_OPTIONS, CoptConfig
 from hf_copt.core.events import Phase
 from hf_copt.core.formats.markers import Markers
-from hf_copt.core.rows.early_exit import exit_threshold
+from hf_copt.core.rows.questions import confirm_threshold, exit_threshold
 from hf_copt.core.rows.row import Row
 from hf_copt.core.rows.rules import Role, Rules
 from hf_copt.core.rows.setup import make_row
@@ -23,7 +23,7 @@ from hf_copt.evaluation.runs.timing import Cost, RowClock, Timeline
 
 # For the replies whose scores are not read: this gate costs nothing.
 UNSCORED: dict[str, Any] = dict.fromkeys(("record_gates", *SELF_CHECK_OPTIONS))
-UNSCORED |= {"gate": "logprob", "show_draft": "never"}
+UNSCORED |= {"gate": "logprob", "show_draft": "never", "confirm": False}
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ def hides_draft(config: CoptConfig) -> bool:
 
 def exit_in_force(config: CoptConfig) -> float | None:
     return None if config.early_exit is None or config.early_exit is False else exit_threshold(config.early_exit)
+
+
+def confirm_in_force(config: CoptConfig) -> float | None:
+    off = config.confirm is False or config.draft is False
+    return None if config.confirm is None or off else confirm_threshold(config.confirm)
 
 
 class Caller:

@@ -13,7 +13,7 @@ from statistics import fmean
 from typing import Any
 
 from hf_copt.core.config import is_on
-from hf_copt.core.rows.early_exit import exit_threshold
+from hf_copt.core.rows.questions import confirm_threshold, exit_threshold
 from hf_copt.evaluation.runs.store import RUN_VERSION
 
 MAX_LINE_BYTES = 16 << 20
@@ -28,8 +28,10 @@ _FIELDS: dict[str, Any] = {
     "thought_steps": int | None,
     "agrees": bool | None,
 }
-# The log has no answers after an early exit to sweep, and a threshold changes no draft.
-_FREE_OPTIONS = ("tau_a", "calibrated_for", "early_exit")
+# The log shows these only where a draft was rejected, so it cannot bound their risk at another threshold.
+_IN_THOUGHTS = {"confirm": confirm_threshold, "early_exit": exit_threshold}
+# These change no draft.
+_FREE_OPTIONS = ("tau_a", "calibrated_for", *_IN_THOUGHTS)
 
 Record = dict[str, Any]
 
@@ -48,8 +50,9 @@ def read_log(path: Path, for_risk: bool) -> tuple[Iterator[Record], Record]:
         raise ValueError(f"{path} has no audits to show a risk. Serve with --audit or --shadow, or use --think-share.")
     if for_risk and (unfinished := sum(line["agrees"] is None for line in lines)):
         cautions.append(f"{unfinished} audits did not finish. Their drafts count as overturned.")
-    if for_risk and is_on(last["options"].get("early_exit")):
-        cautions.append("A log cannot bound the risk of early_exit, so it is off. Calibrate with --data to choose it.")
+    shortening = [name for name in _IN_THOUGHTS if is_on(last["options"].get(name))]
+    for name in shortening if for_risk else ():
+        cautions.append(f"A log cannot bound the risk of {name}, so it is off. Calibrate with --data to choose it.")
     options = served[1] if for_risk else last["options"]
     sampling = Counter(json.dumps(line["sampling"]) for line in lines).most_common(1)[0][0]
     settings = {"model": last["model"], "prompts": len(lines), "copt": options, "generation": {}, "grader": "server's"}
@@ -60,8 +63,8 @@ def read_log(path: Path, for_risk: bool) -> tuple[Iterator[Record], Record]:
         "graded_by": {"judge": None},
         "cautions": cautions,
     }
-    if not for_risk and is_on(options.get("early_exit")):
-        run["in_force"]["early_exit"] = exit_threshold(options["early_exit"])
+    if not for_risk:
+        run["in_force"] |= {name: _IN_THOUGHTS[name](options[name]) for name in shortening}
     usual = fmean([line["thought_steps"] for line in lines if line["thought_steps"]] or [1])
     return (_row(line, options.get("gate", "kappa"), usual) for line in lines), run
 

@@ -10,7 +10,7 @@ from hf_copt.core.validation import stored_threshold
 
 # Strict JSON has no infinities, so they are stored as "inf" and "-inf".
 Threshold = float | str
-_THRESHOLDS = ("tau_a", "early_exit", "give_up")
+_THRESHOLDS = ("tau_a", "confirm", "early_exit", "give_up")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,7 @@ class Policy:
     tau_a: float = -math.inf
     tau_r: Threshold | None = None
     draft: bool = True
+    confirm: float | None = None
     early_exit: float | None = None
     give_up: float | None = None
     draft_max_new_tokens: int | None = None
@@ -66,7 +67,7 @@ def budget_key(budget: int) -> str:
     return f"budget {budget}"
 
 
-def thought_key(early_exit: float | None, after_draft: bool = False) -> str:
-    """Thinking `after_draft` leaves the answer less room if the draft was short, and so may go on for longer."""
+def thought_key(early_exit: float | None, after_draft: bool = False, confirm: float | None = None) -> str:
+    """Thinking `after_draft` may `confirm` it. It leaves a short draft's answer less room, and so may go on longer."""
     key = "always" if early_exit is None else f"exit {early_exit}"
-    return f"{key} after draft" if after_draft else key
+    return key if not after_draft else f"{key} after draft" if confirm is None else f"{key} confirming"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hf_copt.backends.protocol import Backend, fitting_prompt
+from hf_copt.backends.protocol import Backend, budget_of, fitting_prompt
 from hf_copt.core.calibrated import warn_of_other_use
 from hf_copt.core.config import CoptConfig, gate_name, is_on
 from hf_copt.core.formats.detection import only_thinks
@@ -16,7 +16,7 @@ from hf_copt.core.validation import stored_threshold
 from hf_copt.evaluation.data import Problem
 from hf_copt.evaluation.runs.attempts import generate_rows
 from hf_copt.evaluation.runs.fingerprint import changed_parts, fingerprint
-from hf_copt.evaluation.runs.generating import Caller, exit_in_force, hides_draft
+from hf_copt.evaluation.runs.generating import Caller, confirm_in_force, exit_in_force, hides_draft
 from hf_copt.evaluation.runs.grading import grade
 from hf_copt.evaluation.runs.judging import check_judge
 from hf_copt.evaluation.runs.memory import Shrinking, group_size
@@ -74,30 +74,33 @@ def _check_model(plan: RunPlan, folder: RunFolder) -> None:
         folder.note(model_files=plan.model.stamp())
 
 
-def _start(plan: RunPlan, folder: RunFolder, config: CoptConfig) -> None:
+def _start(plan: RunPlan, folder: RunFolder, config: CoptConfig, longest_prompt: int) -> None:
     """The leading process checks and records what is known once the model is loaded."""
     backend = plan.model.backend
     if plan.grader is not None and plan.grader.name == "judge":
         check_judge(plan)
     sampling = backend.sampling(plan.settings.generation)
-    warn_of_other_use(plan.calibrated_for, backend.name, sampling)
+    budget = {"max_new_tokens": budget_of(plan.settings.generation, backend.positions, longest_prompt)}
+    warn_of_other_use(plan.calibrated_for, backend.name, sampling | budget)
     folder.note(
         format_version=RUN_VERSION,
         hardware=_hardware(backend, plan),
         model_defaults=backend.defaults,
-        in_force=_in_force(config) | {"sampling": sampling},
+        in_force=_in_force(config) | {"sampling": sampling} | budget,
         fingerprint=fingerprint(backend),
         model_files=plan.model.stamp(),
     )
 
 
-def _check_prompts(plan: RunPlan) -> None:
-    """Find a prompt that the model cannot take now, and not after hours."""
+def _check_prompts(plan: RunPlan) -> int:
+    """Find a prompt that the model cannot take now, and not after hours. Returns the length of the longest."""
+    longest = 0
     for problem in plan.problems:
         try:
-            fitting_prompt(plan.model.backend, problem.messages, problem.tools)
+            longest = max(longest, len(fitting_prompt(plan.model.backend, problem.messages, problem.tools)))
         except ValueError as error:
             raise ValueError(f"{problem.place}: {error}") from error
+    return longest
 
 
 def _generate(plan: RunPlan, folder: RunFolder) -> None:
@@ -111,11 +114,11 @@ def _generate(plan: RunPlan, folder: RunFolder) -> None:
     if len(done) < settings.prompts:
         config = _config(plan)
         _check_options(plan, config)
-        _check_prompts(plan)
+        longest_prompt = _check_prompts(plan)
         if workers.leads:
             if done and "fingerprint" in folder.description() and plan.model.name is not None:
                 _check_model(plan, folder)  # Loading may have fetched a newer revision.
-            _start(plan, folder, config)
+            _start(plan, folder, config, longest_prompt)
         size = _group_size(plan)
         share = [index for index in range(settings.prompts) if index // size % workers.count == workers.rank]
         progress = Progress(plan, len(share), sum(index in done for index in share))
@@ -186,7 +189,7 @@ def _exits(config: CoptConfig) -> list[float]:
 
 
 def _check_options(plan: RunPlan, config: CoptConfig) -> None:
-    swept = [name for name in ("early_exit", "give_up", "judge_after") if is_on(getattr(config, name))]
+    swept = [name for name in ("confirm", "early_exit", "give_up", "judge_after") if is_on(getattr(config, name))]
     if swept and not hides_draft(config):
         raise ValueError(
             f"Measuring --{swept[0].replace('_', '-')} takes thinking that starts afresh after a draft. Add "
@@ -211,6 +214,7 @@ def _in_force(config: CoptConfig) -> dict[str, Any]:
         "show_draft": config.show_draft,
         "hides_draft": hides_draft(config),
         "early_exit": None if threshold is None else stored_threshold(threshold),
+        "confirm": confirm_in_force(config),
         "exits": list(map(stored_threshold, exits)),
         "options": options,
     }

@@ -74,7 +74,7 @@ class Auditor:
     def observe(self, job: Job, origin: Origin) -> None:
         """Take a typical reply that has ended."""
         trace, case = job.row.trace(), Case(job, origin)
-        if trace.thinking_end not in (None, "confident"):
+        if trace.thinking_end not in (None, "confident", "confirmed"):
             case.fields["thought_steps"] = trace.total_tokens - trace.draft_steps
         if not self._toss():
             self._write(case, trace, sampled=False)
@@ -153,7 +153,7 @@ class Auditor:
             fields |= {"thought_steps": thought.total_tokens, "answer": thought.answer}
         agrees = await self._agrees(case, trace.draft)
         fields |= {"draft": trace.draft, "agrees": agrees is True}
-        if trace.accepted:
+        if trace.accepted or trace.confirmed:
             self._compared += 1
             self._overturned += agrees is not True
             metrics.record_overturned(self._overturned, self._compared)

@@ -13,7 +13,7 @@ from hf_copt.core.trace import COMPLETED
 from hf_copt.serving.job import Job
 from hf_copt.serving.server.parsing import THOUGHT_END
 
-_TEXTS = ("format_version", "draft", "thinking", "answer", "raw_ids")
+_TEXTS = ("format_version", "draft", "thinking", "answer", "result", "raw_ids")
 _VERDICT = ("accepted", "verdict", "gate", "score")
 
 

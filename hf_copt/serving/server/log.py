@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 
 from hf_copt.core.trace import CoptTrace
 
-LOG_VERSION = 3
+LOG_VERSION = 4
 
 _START = b'{"format_version"'
-_OF_DRAFT = ("verdict", "accepted", "scores", "running_scores", "draft_steps", "draft_tokens")
+_OF_DRAFT = ("verdict", "accepted", "scores", "running_scores", "draft_steps", "draft_tokens", "thinking_end")
 _OF_COMPARISON = ("thought_steps", "agrees", "draft", "answer")
 
 

@@ -15,6 +15,7 @@ Z_95 = 1.96
 
 _VERDICT = ["accepted", "verdict"]
 DRAFTS = Counter("copt:drafts", "Drafts that got a verdict.", _VERDICT)
+CONFIRMED = Counter("copt:confirmed", "Rejected drafts that their thought confirmed.")
 SCORES = Histogram("copt:score", "Drafts' scores; higher is more doubt.", ["gate"], buckets=SCORE_BUCKETS)
 TOKENS = Counter("copt:tokens", "Tokens spent on replies, by what they were for.", ["phase"])
 REPLIES = Counter("copt:replies", "Choices that ended, by the trace's finish reason.", ["finish_reason"])
@@ -24,7 +25,7 @@ WAITING = Gauge("copt:waiting", "Choices that wait for room in the worker extens
 AUDITS = Counter("copt:audits", "Sampled drafts, by the top of their score's bucket.", ["accepted", "score", "outcome"])
 OVERTURNED = Gauge(
     "copt:overturned",
-    "The share of accepted drafts that thinking overturns, with its 95% interval.",
+    "The share of accepted and confirmed drafts that thinking overturns, with its 95% interval.",
     ["bound"],
     multiprocess_mode="liveall",
 )
@@ -33,11 +34,11 @@ logger = logging.getLogger("vllm.hf_copt")
 
 
 def tokens_by_phase(trace: CoptTrace) -> dict[str, int]:
-    """Without `side` and `dropped` they add up to `total_tokens`. A draft that stands is the answer."""
+    """Without `side` and `dropped` they add up to `total_tokens`. A draft that stands or is confirmed is the answer."""
     stood = trace.accepted or trace.verdict == "budget"
-    rejected = 0 if stood else trace.draft_tokens
+    rejected = 0 if stood or trace.confirmed else trace.draft_tokens
     # A rejected draft that stands in for the answer was paid for once.
-    answer = min(trace.answer_tokens, trace.total_tokens - (0 if stood else trace.draft_steps))
+    answer = min(trace.answer_tokens, trace.total_tokens - (0 if stood or trace.confirmed else trace.draft_steps))
     text = {"rejected_draft": rejected, "thinking": trace.thinking_tokens, "answer": answer}
     markers = max(0, trace.total_tokens - sum(text.values()))
     return text | {"markers": markers, "side": trace.side_tokens, "dropped": trace.dropped_tokens}
@@ -46,6 +47,7 @@ def tokens_by_phase(trace: CoptTrace) -> dict[str, int]:
 def record_reply(trace: CoptTrace, first_token: float | None, seconds: float) -> None:
     REPLIES.labels(trace.finish_reason).inc()
     record_draft(trace)
+    CONFIRMED.inc(trace.confirmed)
     for phase, count in tokens_by_phase(trace).items():
         TOKENS.labels(phase).inc(count)
     if trace.finish_reason != "cancelled":
@@ -66,7 +68,7 @@ def record_draft(trace: CoptTrace) -> None:
 
 def record_audit(draft: CoptTrace, outcome: str) -> None:
     bucket = "none" if draft.score is None else next((top for top in SCORE_BUCKETS if draft.score <= top), "+Inf")
-    AUDITS.labels(_passed(draft), bucket, outcome).inc()
+    AUDITS.labels("confirmed" if draft.confirmed else _passed(draft), bucket, outcome).inc()
 
 
 def record_overturned(overturned: int, compared: int) -> None:

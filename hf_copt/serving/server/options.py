@@ -9,7 +9,7 @@ from hf_copt.core.config import OPTIONS, CoptConfig, gate_name, is_on
 from hf_copt.core.events import VerdictEvent
 from hf_copt.core.formats.turns import encode_early_exit
 from hf_copt.core.option import SWITCH, Server
-from hf_copt.core.rows.early_exit import exit_threshold
+from hf_copt.core.rows.questions import exit_threshold
 from hf_copt.core.share import ThinkShare
 from hf_copt.core.trace import CoptTrace
 from hf_copt.core.validation import one_of, suggestion, whole_number

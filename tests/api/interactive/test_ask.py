@@ -196,3 +196,11 @@ def test_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert f"\n  hf-copt {command} " in capsys.readouterr().out
+
+
+def test_a_confirmed_draft_is_shown_as_the_answer(toy_confirm):
+    options = {"gate": "logprob", "tau_a": -1.0, "confirm": 0.0, "early_exit_text": {"after": ","}}
+    trace = hf_copt.ask(HARD, load("qwen3")[0], show=(stream := io.StringIO()), **OPTIONS | options)
+    text = stream.getvalue()
+    assert trace.confirmed and section(text, "Answer") == trace.draft
+    assert f"confirmed the draft's result, {trace.result}," in text and "markers -" not in text
