@@ -13,7 +13,7 @@ from testbed import HARD, MIXED, encode, load, run, sums
 from tiny_models import family
 
 import hf_copt
-from hf_copt.core import in_force
+from hf_copt.core import presets
 from hf_copt.engine.decoding import soft_inputs
 
 TEMPLATE = (
@@ -142,7 +142,7 @@ def test_other_gates_keep_no_soft_embeddings_unless_the_draft_may_be_shown(monke
 
 
 def test_auto_advises_once_on_a_model_that_it_does_not_know(monkeypatch):
-    monkeypatch.setattr(in_force, "_noticed", set())
+    monkeypatch.setattr(presets, "_noticed", set())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         gates = [run("qwen3", [HARD], preset="auto", tau_a=None).traces[0].gate for _ in range(2)]

@@ -40,8 +40,7 @@ def test_a_prompt_in_an_emulated_dtype_is_prefilled_in_float32(monkeypatch, name
     monkeypatch.setattr(
         cpu_kernels, "_product", lambda hidden, *rest: widths.add(len(hidden)) or product(hidden, *rest)
     )
-    for module in ("runner", "cpu_kernels"):
-        monkeypatch.setattr(f"hf_copt.engine.model.{module}.is_emulated", lambda dtype: True)
+    monkeypatch.setattr(cpu_kernels, "is_emulated", lambda dtype: True)
     assert generate(model, name, questions)[0].draft == run(name, questions).traces[0].draft
     assert encode(load(name)[1], questions)["input_ids"].shape[1] in widths
 

@@ -13,6 +13,7 @@ from transformers import DynamicCache, StoppingCriteria
 
 import hf_copt
 from hf_copt.engine.decoding import batch
+from hf_copt.engine.model import attention
 from hf_copt.engine.replies import generate_replies
 from hf_copt.engine.steps import static
 
@@ -54,6 +55,21 @@ def test_every_kind_of_cache_gives_the_replies_of_one_batch(name, show_draft):
     # Hidden drafts are not charged, so the rows end at different steps.
     options = {"show_draft": show_draft, "ensure_answer": True, "max_new_tokens": 40, "max_thinking_tokens": 8}
     assert_equal(generate(model, UNEVEN, max_running_rows=2, **options), generate(model, UNEVEN, **options))
+
+
+@pytest.mark.parametrize("name", ["Llama", "gpt-oss", "DeepSeek-V3"])
+def test_attending_row_by_row_skips_the_padding_and_changes_nothing(name, monkeypatch):
+    model, attend, keys = family(name), attention._attend, []
+    monkeypatch.setattr(attention, "_attend", lambda *args, **kwargs: keys.append(args[1]) or attend(*args, **kwargs))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    outputs, read = [], []
+    for least in (math.inf, 1):
+        monkeypatch.setattr(attention, "MIN_SKIPPED_NUMBERS", least)
+        keys.clear()
+        outputs.append(generate(model, UNEVEN, show_draft="never"))
+        read.append(sum(key.numel() for key in keys))
+    assert_equal(*outputs)
+    assert read[1] < 0.7 * read[0]
 
 
 @pytest.mark.parametrize("show_draft", ["adaptive", "never"])

@@ -289,7 +289,7 @@ def test_events_tell_the_raw_stream_the_verdict_and_each_chunk():
         )
     assert [e.kappa_r for e in events if isinstance(e, hf_copt.ChunkEvent)] == out.traces[1].kappa_r
     assert hf_copt.VerdictEvent(1, False, "score", out.traces[1].kappa_a) in events
-    assert [event.trace for event in out.events[-2:]] == out.traces
+    assert events[-1] == hf_copt.TraceEvent(1, out.traces[1])
 
 
 # gpt-oss and tools

@@ -143,8 +143,9 @@ class Batch:
         self._prepare_replays(running)
 
         soft = self.records.embeddings(1, ALL_ROWS) if self.records and self.stepper.pairs else None
+        widths, sees_all = [self.mask.shape[1] - first for first in self._first_columns], self._sees_all(rejected)
         logits = self.stepper(
-            Step(self.rows, tokens[:, None], self.mask, self.positions, soft, remasked, self._sees_all(rejected))
+            Step(self.rows, tokens[:, None], self.mask, self.positions, soft, widths, remasked, sees_all)
         )
         logits = logits.to(self.mask.device, torch.float32)
         self.logits, self._soft_logits = logits[:, -1], None if soft is None else logits[:, 0]

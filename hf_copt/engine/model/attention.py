@@ -1,7 +1,8 @@
 """The attention function of decode steps and replays. It never copies keys or values for grouped heads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ Tap = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 # Beyond this many queries a CPU shares key heads itself at no loss, and the mask need not be repeated for each.
 MAX_FOLDED_QUERIES = 64
+# A CPU attends row by row if that skips this many numbers of the keys for each row, which repays one more call.
+MIN_SKIPPED_NUMBERS = 20_000
 
 
 @dataclass
@@ -24,11 +27,13 @@ class AttentionContext:
     Attributes:
         softcap: Whether the model's own attention applies its logit cap. Its sdpa path does not.
         biased: The cache of the running pass, if its layers add a bias to the scores.
+        widths: During a step, how many of the last columns each row has. The others are its padding.
     """
 
     softcap: bool
     tap: Tap | None = None
     biased: Any = None
+    widths: Sequence[int] = ()
 
 
 def additive_mask(dtype: torch.dtype = torch.float32, **options: Any) -> Tensor | None:
@@ -58,8 +63,7 @@ def grouped_attention(
     The query heads that share a key head are folded into the query axis, so each key is read once.
     """
     context: AttentionContext = module.copt_context
-    rows, heads, length, width = query.shape
-    groups = heads // key.shape[1]
+    rows, _, length, width = query.shape
     scale = width**-0.5 if scaling is None else scaling
     sinks, softcap = kwargs.get("s_aux"), kwargs.get("softcap") if context.softcap else None
     mask = attention_mask
@@ -75,6 +79,36 @@ def grouped_attention(
     if mask is not None and mask.dtype not in (query.dtype, torch.bool):
         mask = mask.to(query.dtype)
 
+    attend = partial(_attend, scale=scale, dropout=dropout, sinks=sinks, softcap=softcap)
+    if mask is None or not _skipping_pays(context.widths, key):
+        output = attend(query, key, value, mask)
+    else:
+        parts = zip(context.widths, query.split(1), key.split(1), value.split(1), mask.split(1), strict=True)
+        output = torch.cat([attend(q, k[:, :, -n:], v[:, :, -n:], m[..., -n:]) for n, q, k, v, m in parts])
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _skipping_pays(widths: Sequence[int], key: Tensor) -> bool:
+    """Where rows join at different times, most of the cache is padding. One row has work for a thread on each head."""
+    if not widths or not key.is_cpu or key.shape[1] < torch.get_num_threads():
+        return False
+    rows, heads, columns, width = key.shape
+    return sum(max(0, columns - own) for own in widths) * heads * width >= rows * MIN_SKIPPED_NUMBERS
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    dropout: float,
+    sinks: Tensor | None,
+    softcap: float | None,
+) -> Tensor:
+    """`(rows, query heads, queries, width)`."""
+    rows, heads, length, width = query.shape
+    groups = heads // key.shape[1]
     if sinks is not None or softcap is not None:
         output = _explicit_attention(query, key, value, mask, scale, sinks, softcap)
     elif length > MAX_FOLDED_QUERIES and query.is_cpu:
@@ -88,7 +122,7 @@ def grouped_attention(
             mask = mask.repeat(1, 1, groups, 1)
         folded = query.reshape(rows, heads // groups, groups * length, width)
         output = scaled_dot_product_attention(folded, key, value, attn_mask=mask, dropout_p=dropout, scale=scale)
-    return output.reshape(rows, heads, length, -1).transpose(1, 2).contiguous(), None
+    return output.reshape(rows, heads, length, -1)
 
 
 def attention_scores(query: Tensor, key: Tensor, scale: float) -> Tensor:

@@ -18,6 +18,7 @@ class Step:
         tokens: `(slots, 1)`.
         mask: `(slots, columns)`, with the new column.
         soft: `(slots, 1, hidden)`: the tokens' soft embeddings, if the stepper `pairs` and a score may still be due.
+        widths: For each slot, how many of the last columns are not its padding.
         remasked: Whether a draft has been hidden or shown since the last step.
         sees_all: Whether `mask` is true throughout. No mask is passed then, since any rules out flash attention.
     """
@@ -27,6 +28,7 @@ class Step:
     mask: Tensor
     positions: Tensor
     soft: Tensor | None
+    widths: Sequence[int]
     remasked: bool
     sees_all: bool
 
@@ -47,7 +49,10 @@ class Stepper:
     def __call__(self, step: Step) -> Tensor:
         """`(slots, inputs, vocabulary)`: the logits after the soft embedding, if it was fed, and after the token."""
         indices, mask = [row.index for row in step.rows], None if step.sees_all else step.mask
-        return self._runner.forward(indices, self._cache, mask, step.positions, input_ids=step.tokens)
+        self._runner.context.widths = step.widths
+        logits = self._runner.forward(indices, self._cache, mask, step.positions, input_ids=step.tokens)
+        self._runner.context.widths = ()
+        return logits
 
     def select(self, slots: Sequence[int]) -> None:
         """Keep these slots, in this order."""
