@@ -3,12 +3,16 @@
 import json
 import re
 import runpy
+from dataclasses import fields
+from typing import get_args
 
 from manual import arguments, blocks
 from surface import documented, surface
 from testbed import ROOT
 
+import hf_copt
 from hf_copt.cli.main import parse
+from hf_copt.core.trace import FinishReason, ThinkingEnd, Verdict
 
 README = ROOT / "README.md"
 PAGES = [ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("docs/how-to/*.md"))]
@@ -45,6 +49,15 @@ def test_every_command_in_the_manual_has_only_flags_that_exist():
 def test_the_generated_parts_are_up_to_date():
     stale = runpy.run_path(str(ROOT / "scripts" / "update_docs.py"))["updates"]()
     assert [path.name for path in stale] == [], "Run scripts/update_docs.py."
+
+
+def test_the_page_on_traces_names_every_field_and_value():
+    events = [getattr(hf_copt, name) for name in hf_copt.__all__ if name.endswith("Event")]
+    names = [field.name for kind in (hf_copt.CoptTrace, *events) for field in fields(kind)]
+    names += [event.__name__ for event in events]
+    names += [value for kind in (Verdict, ThinkingEnd, FinishReason) for value in get_args(kind)]
+    page = (ROOT / "docs" / "traces.md").read_text(encoding="utf-8")
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 def test_every_name_that_the_promised_release_showed_can_still_be_found():
