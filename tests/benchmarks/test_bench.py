@@ -1,11 +1,13 @@
 """The benchmark runs and reports. Its figures are not judged here."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from testbed import MODELS, SMOL, load
 from transformers import AutoTokenizer
 
+from hf_copt.benchmarks import decoding
 from hf_copt.benchmarks.measure import measure
 from hf_copt.benchmarks.texts import prose
 from hf_copt.cli.main import main
@@ -33,8 +35,14 @@ def test_decoding_is_compared_over_the_same_steps(capsys, arguments):
     report = bench(capsys, *SHORT, *arguments)
     assert report["settings"]["steps"] in (21, 23)
     assert report["settings"]["chunks_scored"] >= 3
-    seconds = report["copt"]["seconds"]["median"] / report["stock"]["seconds"]["median"]
-    assert report["copt_over_stock"]["time"]["median"] == pytest.approx(seconds)
+
+
+def test_a_ratio_pairs_the_runs_that_took_turns(capsys, monkeypatch):
+    # The two warm-ups, then CopT, stock, stock, CopT, CopT, stock, and the two gates.
+    seconds, measure = iter([9, 9, 1, 2, 8, 2, 3, 4, 9, 9]), decoding.measure
+    monkeypatch.setattr(decoding, "measure", lambda *args: replace(measure(*args), seconds=next(seconds)))
+    report = bench(capsys, *SHORT, *RANDOM, "dense", "--repeats", "3")
+    assert report["copt_over_stock"]["time"] == {"median": 0.5, "min": 0.25, "max": 0.75}
 
 
 def test_drafts_are_uneven_unless_asked_and_fixed_steps_need_no_more_passes(capsys):

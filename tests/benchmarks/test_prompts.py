@@ -24,8 +24,7 @@ def test_a_batch_reads_its_system_message_once(capsys, shape):
     ours, stock = report["copt"], report["stock"]
     assert (stock["passes"], stock["tokens_read"]) == (1, 3 * report["settings"]["prompt_tokens"])
     assert 200 < ours["tokens_read"] <= stock["tokens_read"] - 2 * 200
-    seconds = ours["first_token_seconds"]["median"] / stock["first_token_seconds"]["median"]
-    assert report["copt_over_stock"]["first_token"]["median"] == pytest.approx(seconds)
+    assert report["copt_over_stock"]["tokens_read"] < 0.5
 
 
 def test_a_chats_last_turn_reads_what_was_added(capsys):
