@@ -29,10 +29,7 @@ def test_a_side_pass_equals_a_fresh_pass_over_the_thought_and_the_question(name)
     for length, ready in trace.readiness:
         ids = [*encode(tokenizer, [HARD])["input_ids"][0].tolist(), *thought[: opener + length], *check.tokens]
         logits = model(torch.tensor([ids])).logits[0, -1].detach()
-        yes, no = (
-            logits[list(answer)].logsumexp(0)
-            for answer in (check.named[: check.yes_count], check.named[check.yes_count :])
-        )
+        yes, no = (logits[list(answer)].logsumexp(0) for answer in (check.yes, check.no))
         assert ready == pytest.approx(float(torch.sigmoid(yes - no)), abs=1e-3)
 
 

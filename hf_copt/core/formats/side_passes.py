@@ -30,6 +30,14 @@ class YesOrNo(SidePass):
 
     yes_count: int
 
+    @property
+    def yes(self) -> tuple[int, ...]:
+        return self.named[: self.yes_count]
+
+    @property
+    def no(self) -> tuple[int, ...]:
+        return self.named[self.yes_count :]
+
     def no_log_odds(self, logprobs: Sequence[float]) -> float:
         return _log_sum(logprobs[self.yes_count :]) - _log_sum(logprobs[: self.yes_count])
 

@@ -2,7 +2,7 @@
 
 import math
 import platform
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -12,6 +12,7 @@ from hf_copt.backends.protocol import Backend, budget_of, fitting_prompt
 from hf_copt.core.calibrated import warn_of_other_use
 from hf_copt.core.config import CoptConfig, gate_name, is_on
 from hf_copt.core.formats.detection import only_thinks
+from hf_copt.core.presets import BY_MODEL
 from hf_copt.core.validation import stored_threshold
 from hf_copt.evaluation.data import Problem
 from hf_copt.evaluation.runs.attempts import generate_rows
@@ -112,7 +113,7 @@ def _generate(plan: RunPlan, folder: RunFolder) -> None:
         if len(done) < settings.prompts and folder.description()["versions"] != versions():
             plan.say(f"Those were made with other versions: {folder.description()['versions']}.")
     if len(done) < settings.prompts:
-        config = _config(plan)
+        config = _config(plan, folder.description().get("in_force", {}).get("options") if done else None)
         _check_options(plan, config)
         longest_prompt = _check_prompts(plan)
         if workers.leads:
@@ -129,12 +130,17 @@ def _generate(plan: RunPlan, folder: RunFolder) -> None:
     workers.wait()
 
 
-def _config(plan: RunPlan) -> CoptConfig:
-    """The options in force. A model that can only think makes no draft, unless it is told to."""
-    backend = plan.model.backend
-    config = backend.config(plan.copt, advise=False)
+def _config(plan: RunPlan, begun_with: Mapping[str, Any] | None) -> CoptConfig:
+    """The options in force. A model that can only think makes no draft, unless it is told to.
+
+    A run that was `begun_with` other options keeps them, since another release may mean others by the same preset.
+    """
+    backend, options = plan.model.backend, dict(plan.copt)
+    if begun_with and options.get("preset") in BY_MODEL:
+        options = {**begun_with, **options, "preset": None}
+    config = backend.config(options, advise=False)
     if config.draft is None and config.ensure_answer and only_thinks(backend.vocabulary):
-        return backend.config({**plan.copt, "draft": False}, advise=False)
+        return backend.config(options | {"draft": False}, advise=False)
     return config
 
 
