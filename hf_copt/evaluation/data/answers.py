@@ -13,6 +13,7 @@ from hf_copt.evaluation.graders.tool_calls import ANY_OF, as_call, calls_tool, r
 _WRAPPERS = ("choices", "message", "messages", "output", "body")
 # The fields under which SQuAD, TriviaQA and their like keep the wordings of an answer.
 _WORDINGS = ("text", "value", "aliases", "target", "spans")
+_QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')\s*,?""")
 _CUT_SHORT = {"finish_reason": "length", "stop_reason": "max_tokens", "status": "incomplete"}
 _THOUGHT_MARKERS = {family.format.open_marker: family.format.close_marker for family in FAMILIES} | {
     f"<{tag}>": f"</{tag}>" for tag in ("thinking", "thought", "reasoning")
@@ -37,10 +38,10 @@ def logged_reply(value: Any, whole: bool = False) -> Any:
 
 
 def listed_text(value: Any) -> list[str] | None:
-    """The texts of a list that a table's cell spells in JSON or in Python."""
+    """The texts of a list that a table's cell spells in JSON, in Python or, without commas, as NumPy prints it."""
     found = literal(value) if isinstance(value, str) and value.startswith("[") else []
     is_list = found and isinstance(found[0], list) and found[0] and all(isinstance(each, str) for each in found[0])
-    return found[0] if is_list else None
+    return next(iter(literal(_QUOTED.sub(r"\1,", value))), None) if is_list else None
 
 
 def read_answers(value: Any, tools: Collection[str], separator: str | None) -> list[str]:

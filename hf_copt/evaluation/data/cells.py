@@ -151,7 +151,10 @@ def fill(template: str, row: Mapping[str, Any]) -> tuple[str, list[str]]:
         used.append(str(find_column(row, "--template", placeholder[1])))
         value = row[used[-1]]
         return "\n".join(
-            cell_text(item, f"column {used[-1]!r}") for item in (value if isinstance(value, list) else [value])
+            json.dumps(as_json(item), ensure_ascii=False)
+            if isinstance(item, Mapping | list)
+            else cell_text(item, f"column {used[-1]!r}")
+            for item in (value if isinstance(value, list) else [value])
         )
 
     return _PLACEHOLDER.sub(cell, template), used

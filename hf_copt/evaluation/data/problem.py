@@ -23,7 +23,13 @@ from hf_copt.evaluation.data.cells import (
     with_path,
 )
 from hf_copt.evaluation.data.chats import ROLES, Message, is_chat, names_functions, read_messages, read_tools
-from hf_copt.evaluation.data.choices import CHOICE_NUMBERS, read_choices, refuse_unsent_choices, shuffled_choices
+from hf_copt.evaluation.data.choices import (
+    CHOICE_NUMBERS,
+    PICK_KEYS,
+    choices_from_wrong_answers,
+    read_choices,
+    refuse_unsent_choices,
+)
 from hf_copt.evaluation.data.context import refuse_missing_context, with_context
 from hf_copt.evaluation.data.records import Record
 
@@ -35,6 +41,7 @@ QUESTION_KEYS = (
 ANSWER_KEYS = (
     *("answer", "answers", "expectedanswer", "finalanswer", "correctanswer", "answerkey", "groundtruth"),
     *("target", "expected", "reference", "gold", "goldenanswers", "correctanswers", "acceptedanswers"),
+    *("expectedoutput", "rightanswer", "possibleanswers", "finaldecision"),
 )
 # These often stand beside a better column, as MATH-500's `solution` does beside `answer`.
 SPARE_QUESTION_KEYS = ("text", "turns")
@@ -154,12 +161,18 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
     tools_in = [*_beside(others, asked_in, "tools"), *functions]
     tools = [tool for name in tools_in for tool in read_tools(row[name], name)]
     asking, answers = _asking(messages), [] if logged is None or options.ignore_answers else [logged]
-    choices = read_choices({name: others[name] for name in others if name != reply_in}, options.choices_column)
-    answer_in, cell = (None, None) if options.ignore_answers else _find_answer(others, asked_in, reply_in, options)
+    beside = {name: value for name, value in others.items() if name != reply_in}
+    choices = read_choices(beside, options.choices_column, asking["content"])
+    answer_in, cell = None, None
+    if not options.ignore_answers:
+        answer_in, cell = _find_answer(others, asked_in, reply_in, options, bool(choices.texts))
     if answer_in is not None:
         names = [str(tool["function"].get("name")) for tool in tools if isinstance(tool["function"], dict)]
         cell = _as_list(cell, answer_in, bool(choices.texts), record.separator, options)
         answers = read_answers(cell, names, record.separator)
+        for name in _beside(others, asked_in, "answeraliases") if answers and not choices.texts else ():
+            aliases = read_answers(listed_text(row[name]) or decoded(row[name]), (), None)
+            answers = list(dict.fromkeys(answers + aliases))
         if logged is not None and logged not in answers:
             if column_key(answer_in) == "label" and options.answer_column is None:
                 raise ValueError(
@@ -167,20 +180,26 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
                     "--answer-column if it is the answer, and otherwise rename it."
                 )
             left_out.append(f"the assistant's last message, since {answer_in!r} gives the answer")
-    if choices.texts:
-        answers = answers and [choices.letters(answers, options.choice_numbers)]
-    elif mixed := shuffled_choices(others, options.answer_column, ANSWER_KEYS, asking["content"]):
-        choices, right = mixed
-        answers = answers and [right]
+    if not choices.texts:
+        choices = choices_from_wrong_answers(others, options.answer_column, ANSWER_KEYS, asking["content"]) or choices
+    if choices.right and not options.ignore_answers:
+        answers = [choices.right]
+    elif choices.texts and answers:
+        answers = [choices.letters(answers, options.choice_numbers)]
     if choices.texts:
         asking["content"] += choices.listed(asking["content"])
     used = {answer_in, *tools_in, *choices.columns, *opened, *(() if options.template else [asked_in])}
     used |= {name for name in sent if field_key(name) in SYSTEM_KEYS and not options.template}
     columns = {str(name): as_json(value) for name, value in row.items() if name not in used}
     unsent = {name: value for name, value in columns.items() if name not in sent}
-    if not options.question_columns:
-        beside = {name: value for name, value in unsent.items() if name != reply_in}
-        _refuse_partial(messages, asked_in, beside, answers, may_choose=not (choices.texts or tools))
+    unsent = {name: value for name, value in unsent.items() if not _restates(value, row[asked_in], answers)}
+    # Naming a column that would not have been found says where the question is, but not that it is all there.
+    is_found = field_key(asked_in) in QUESTION_KEYS + SPARE_QUESTION_KEYS or is_chat(decoded(row[asked_in]))
+    if options.template is None and not (options.question_column and is_found):
+        waiver = f'--question-column "{asked_in}"' if is_found else f'--template "{{{asked_in}}}"'
+        about_answer = ANSWER_KEYS + SPARE_ANSWER_KEYS
+        beside = {name: unsent[name] for name in unsent if name != reply_in and field_key(name) not in about_answer}
+        _refuse_partial(messages, asked_in, beside, answers, waiver, may_choose=not (choices.texts or tools))
     _instruct(messages, options, bool(choices.texts), several="," in "".join(answers))
     return Problem(
         index=index,
@@ -200,20 +219,24 @@ def read_problem(index: int, record: Record, options: DataOptions) -> Problem:
     )
 
 
+def _restates(cell: Any, question: Any, answers: list[str]) -> bool:
+    """Whether a cell is the question and its answer written out as one text for training."""
+    return isinstance(cell, str) and str(question).strip() in cell and cell.rstrip().endswith(tuple(answers))
+
+
 def _refuse_partial(
-    messages: list[Message], asked_in: str, unsent: Mapping[str, Any], answers: list[str], may_choose: bool
+    messages: list[Message], asked_in: str, unsent: Mapping[str, Any], answers: list[str], waiver: str, may_choose: bool
 ) -> None:
     """Refuse a row of which the model may not see a part that it needs."""
     if odd := next((message["role"] for message in messages if message["role"] not in ROLES), None):
         raise ValueError(
             f"a chat template may drop a message whose role is {odd!r}. Use {', '.join(ROLES)} or, if the model "
-            f'knows that role, say so with --question-column "{asked_in}".'
+            f"knows that role, say so with {waiver}."
         )
     prompt = "\n".join(message["content"] for message in messages)
-    refuse_missing_context(prompt, asked_in, unsent)
     if may_choose:
-        lists = {name: cell for name, cell in unsent.items() if field_key(name) not in ANSWER_KEYS + SPARE_ANSWER_KEYS}
-        refuse_unsent_choices(lists, next(iter(answers), None), prompt)
+        refuse_unsent_choices(unsent, next(iter(answers), None), prompt, waiver)
+    refuse_missing_context(prompt, asked_in, unsent, waiver)
 
 
 def _instruct(messages: list[Message], options: DataOptions, has_choices: bool, several: bool) -> None:
@@ -227,12 +250,13 @@ def _instruct(messages: list[Message], options: DataOptions, has_choices: bool, 
 
 
 def _find_answer(
-    row: Mapping[str, Any], asked_in: str, reply_in: str | None, options: DataOptions
+    row: Mapping[str, Any], asked_in: str, reply_in: str | None, options: DataOptions, has_choices: bool
 ) -> tuple[str | None, Any]:
     """The column of the answer, or else the field one level down that holds it, and its cell."""
     if column_key(asked_in) == "turns" and options.answer_column is None:
         return None, None  # MT-Bench has a `reference` for a few of its rows, with a text for each turn.
-    column = find_column(row, "--answer-column", options.answer_column, ANSWER_KEYS, SPARE_ANSWER_KEYS) or reply_in
+    names = (ANSWER_KEYS, PICK_KEYS if has_choices else (), SPARE_ANSWER_KEYS)
+    column = find_column(row, "--answer-column", options.answer_column, *names) or reply_in
     if column is None or (blank(row[column]) and options.answer_column is None):
         holders = [name for name in row if isinstance(decoded(row[name]), Mapping) and name != reply_in]
         row = reduce(with_fields, holders, dict(row))
@@ -249,7 +273,13 @@ def _as_list(cell: Any, column: str, has_choices: bool, separator: str | None, o
     plural = field_key(column).endswith(("answers", "aliases"))
     if separator and plural and isinstance(found := decoded(cell), Mapping):
         return found
-    if (listed := listed_text(cell)) is None or not separator:
+    listed = listed_text(cell)
+    if plural and not (listed or has_choices or options.answer_column) and isinstance(cell, str) and "; " in cell:
+        raise ValueError(
+            f"the answer {cell[:80]!r} could be one value or several accepted ones. Write accepted ones as a list, "
+            'such as ["a", "b"], or name a column of single answers with --answer-column.'
+        )
+    if listed is None or not (separator or plural):
         return cell
     if field_key(column) == "answer" and not has_choices and options.answer_column is None:
         raise ValueError(
@@ -300,7 +330,9 @@ def _read_chat(
 
 def _find_chat(row: dict[str, Any], named: str | None) -> tuple[dict[str, Any], str, Any]:
     """Go down through requests to the question or the chat. Gives the wider row, the column, and what it holds."""
-    column = find_column(row, "--question-column", named, QUESTION_KEYS, SPARE_QUESTION_KEYS, REQUEST_KEYS)
+    instructs = not named and any(column_key(name) == "instruction" and not blank(row[name]) for name in row)
+    asking = {name: cell for name, cell in row.items() if not (instructs and _is_bare_input(name, cell))}
+    column = find_column(asking, "--question-column", named, QUESTION_KEYS, SPARE_QUESTION_KEYS, REQUEST_KEYS)
     column = column or next((name for name in row if field_key(name) in CHAT_KEYS), None)
     while column is not None:
         cell, is_request = row[column], field_key(column) in REQUEST_KEYS
@@ -326,6 +358,10 @@ def _find_chat(row: dict[str, Any], named: str | None) -> tuple[dict[str, Any], 
             break
         return row, column, cell
     raise ValueError(f"no column holds the question. Name one with --question-column: {list(row)}.")
+
+
+def _is_bare_input(name: str, cell: Any) -> bool:
+    return column_key(name) == "input" and isinstance(cell, str) and not is_chat(decoded(cell))
 
 
 def _beside(row: Mapping[str, Any], column: str, *keys: str) -> list[str]:

@@ -3,15 +3,13 @@
 import re
 from collections import Counter
 
-from hf_copt.evaluation.data.cells import blank, field_key
-from hf_copt.evaluation.data.context import CONTEXT_KEYS, UNSENDABLE_KEYS
+from hf_copt.evaluation.data.cells import blank, column_key, field_key
+from hf_copt.evaluation.data.context import may_be_context
 from hf_copt.evaluation.data.problem import ANSWER_KEYS, SPARE_ANSWER_KEYS, SYSTEM_KEYS, DataOptions, Problem
 from hf_copt.evaluation.graders.text import ANSWER_CUE, is_sentence
 from hf_copt.evaluation.graders.tool_calls import calls_tool
 
-NOTABLE_KEYS = (*CONTEXT_KEYS, *UNSENDABLE_KEYS, *SYSTEM_KEYS)
-# Prose that is about the answer, and is rightly kept from the model.
-WORKING_KEYS = (*ANSWER_KEYS, *SPARE_ANSWER_KEYS, "explanation", "rationale", "reasoning", "response", "completion")
+_ANSWER_LIKE = re.compile("answer|^correct|groundtruth|^targets$")
 # The fields of a request that change its reply.
 SETTING_KEYS = re.compile(
     "temperature|top[pk]|minp|seed|stop(sequences)?|max(completion|output|new)?tokens|.+penalty|logitbias|responseformat"
@@ -19,6 +17,7 @@ SETTING_KEYS = re.compile(
     "|(model|invocation|sampling)param(eter)?s|generationconfig"
 )
 OBJECT_SETTING_KEYS = ("text", "reasoning", "thinking")
+_CLASSES = ("-1", "0", "1", "2")
 MAX_NAMED = 8
 
 
@@ -26,22 +25,30 @@ class Survey:
     """Counts over the problems that it is shown."""
 
     def __init__(self) -> None:
-        self._rows, self._asked_in = 0, ""
+        self._asked_in = ""
+        self._answer_like: str | None = None
+        self._labels_are_classes = True
         self._kinds: Counter[str] = Counter()
         self._unsent: Counter[str] = Counter()
         self._settings: Counter[str] = Counter()
         self._left_out: dict[str, str] = {}  # with the first place of each
 
     def add(self, problem: Problem) -> None:
-        self._rows, self._asked_in = self._rows + 1, problem.asked_in
+        self._asked_in, prompt = problem.asked_in, "\n".join(message["content"] for message in problem.messages)
+        label = next((cell for name, cell in problem.row.items() if column_key(name) == "label"), None)
+        self._labels_are_classes &= not problem.choices and isinstance(label, str | int) and str(label) in _CLASSES
         if not calls_tool(problem.answer or ""):
             self._kinds[_kind(problem)] += 1
         for name in problem.unsent:
             key, value = field_key(name), problem.columns[name]
             if SETTING_KEYS.fullmatch(key) or (key in OBJECT_SETTING_KEYS and isinstance(value, dict)):
                 self._settings[name] += not blank(value)
-            elif _may_be_context(key, value):
-                self._unsent[name] += 1
+            elif key in SYSTEM_KEYS:
+                self._unsent[name] += bool(value)
+            elif key not in ANSWER_KEYS + SPARE_ANSWER_KEYS:
+                self._unsent[name] += may_be_context(name, value, prompt)
+            if problem.answer is None and _ANSWER_LIKE.search(key) and key not in ANSWER_KEYS and not blank(value):
+                self._answer_like = self._answer_like or name
         for part in problem.left_out:
             if len(self._left_out) < MAX_NAMED:
                 self._left_out.setdefault(part, problem.place)
@@ -54,10 +61,23 @@ class Survey:
             return "choice"
         return "math" if 2 * self._kinds["math"] >= max(total, 1) else "exact"
 
+    def refuse_doubtful_answers(self) -> None:
+        """For data that is to be graded, and whose column of answers the user did not name."""
+        if self._answer_like:
+            raise ValueError(
+                f"No column is sure to hold the answers, but {self._answer_like!r} may. Name their column with "
+                "--answer-column, or pass --ignore-answers."
+            )
+        if self._labels_are_classes:
+            raise ValueError(
+                "The column 'label' seems to number classes, or to rate another column. Name the column of answers "
+                "with --answer-column, and say what any such numbers mean with --instruction. Or pass --ignore-answers."
+            )
+
     def reading_cautions(self, options: DataOptions) -> list[str]:
         """A sentence for each kind of thing that the rows hold and the run does not use."""
         found = []
-        unsent = [name for name, n in self._unsent.items() if field_key(name) in NOTABLE_KEYS or 2 * n >= self._rows]
+        unsent = list(+self._unsent)
         if names := ", ".join(map(repr, unsent[:MAX_NAMED])):
             joined = f"{{{unsent[0]}}} {{{self._asked_in}}}"
             remedy = f'. If that is part of the problem, join the columns, as in --template "{joined}"'
@@ -83,10 +103,3 @@ def _kind(problem: Problem) -> str:
     if is_sentence(re.sub(r"\S*[^\w\s.,']\S*|\b\w\b", "", answer)) and not worked:
         return "exact"
     return "math" if re.search(r"[\d\\]", answer) else "exact"
-
-
-def _may_be_context(key: str, value: object) -> bool:
-    texts = [text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)]
-    if key in NOTABLE_KEYS:
-        return bool(value)
-    return key not in WORKING_KEYS and any(map(is_sentence, texts))

@@ -28,7 +28,8 @@ from hf_copt.evaluation.data.survey import Survey
 class Problems:
     """The problems in `data`. Every row is checked at once, and read again on iteration: none is kept in memory.
 
-    A row that makes no problem is refused. If `lenient`, it is passed over instead, unless all rows are such.
+    A row that makes no problem is refused. If `lenient`, it is passed over instead, unless all rows are such,
+    and it does not matter which column holds the answers.
 
     Attributes:
         source: The data's name.
@@ -65,6 +66,8 @@ class Problems:
             if isinstance(row := next(self.rows(), None), Unreadable):
                 raise ValueError(f"{row.place}: {row.reason}")
             raise ValueError("The data has no rows. Give a file with at least one question.")
+        if not (lenient or options.ignore_answers or options.answer_column):
+            survey.refuse_doubtful_answers()
         self.digest, self.columns_digest = digest.hexdigest(), columns.hexdigest()[:16]
         self.has_answers = True in places
         self.kind, self.reading_cautions = survey.kind, survey.reading_cautions(options)

@@ -167,7 +167,8 @@ def test_a_template_joins_columns_and_the_others_are_kept_or_pointed_out(tmp_pat
     content = (
         "ID,Body,Question,Lage,Answer\n7,Two of 9 go.,How many stay?,Auf dem Regal im Keller stehen neun Gläser,7\n"
     )
-    assert '--template "{Lage} {Question}"' in read(tmp_path, "a.csv", content).reading_cautions[0]
+    alone = read(tmp_path, "a.csv", content, question_column="Question")
+    assert '--template "{Lage} {Question}"' in alone.reading_cautions[0]
     problems = read(tmp_path, "a.csv", content, template=r"{body} {Question} Use \boxed{} or {{x}}.")
     assert pairs(problems) == [(r"Two of 9 go. How many stay? Use \boxed{} or {x}.", "7")]
     assert problems.reading_cautions == ["The model does not see 'Lage', which --template omits."]

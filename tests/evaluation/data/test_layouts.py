@@ -23,6 +23,9 @@ def only(row, **options):
         {"golden_answers": ["Mumbai", "Bombay"]},
         {"reward_model": {"ground_truth": {"target": ["Mumbai", "Bombay"]}}, "extra_info": {"answer": "It is Mumbai"}},
         {"answer": None, "label": ["Mumbai", "Bombay"]},
+        {"answer": "Mumbai", "answer_aliases": ["Bombay"]},
+        {"possible_answers": '["Mumbai", "Bombay"]'},
+        {"answers": "['Mumbai' 'Bombay']"},
     ],
 )
 def test_accepted_answers(row):
@@ -126,6 +129,18 @@ def test_the_first_of_several_turns_is_the_question():
         ({"text": STORY}, "not see 'text'.*--template \"{text} {prompt}\"", {"template": "{text} {prompt}"}, STORY),
         ({"code": "def f():\n  pass"}, 'not see .*--question-column "prompt"', {"question_column": "prompt"}, "Which?"),
         ({"gases": GASES, "answer": "B"}, "not see 'gases'.*--choices-column", {"choices_column": "gases"}, "B. Neon"),
+        ({"email": "Meet at 5."}, "not see 'email'", {"template": "{email} {prompt}"}, "Meet at 5."),
+        ({"pages": {"wiki": [STORY]}}, "not see 'pages'", {"template": "{pages} {prompt}"}, STORY),
+        ({"options": "a ) Tin , b ) Neon"}, "--template", {"template": "{prompt} {options}"}, "b ) Neon"),
+        *(
+            (demand, 'not be held to .*--question-column "prompt"', {"question_column": "prompt"}, "Which?")
+            for demand in (
+                {"response_format": {"type": "json_object"}},
+                {"text": {"format": {"type": "json_schema"}}},
+                {"tool_choice": "required"},
+                {"stop": ["x"]},
+            )
+        ),
         (
             {"mc_targets": {"choices": GASES, "labels": [0, 1, 0]}},
             "hold choices",
@@ -138,6 +153,60 @@ def test_a_question_that_may_lack_a_part_is_refused_with_a_flag_that_works(row, 
     with pytest.raises(ValueError, match=message):
         only(row | {"prompt": "Which?"})
     assert seen in only(row | {"prompt": "Which?"}, **remedy).question
+
+
+def test_naming_an_unusual_question_column_does_not_drop_its_context():
+    row = {"Frage": "Days?", "Lesetext": STORY}
+    with pytest.raises(ValueError, match=r"""not see 'Lesetext'.*say so with --template "{Frage}\""""):
+        only(row, question_column="Frage")
+    assert only(row, template="{Frage}").question == "Days?"
+
+
+@pytest.mark.parametrize("options", [{}, {"question_column": "instruction"}])
+def test_an_instruction_is_sent_with_its_input(options):
+    row = {"instruction": "Translate.", "input": "Hello", "output": "Salut"}
+    problem = only(row | {"text": "Task: Translate.\nInput: Hello\nResponse: Salut"}, **options)
+    assert (problem.question, problem.answer, problem.unsent) == ("Translate.\n\nHello", "Salut", [])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"options": ["A)Argon", "B)Neon", "C)Tin"], "correct": "B", "rationale": STORY},
+        {"opa": "Argon", "opb": "Neon", "opc": "Tin", "cop": 1, "exp": STORY},
+        {"choices": str(GASES), "answer_index": 1},
+        {"choices": "['Argon' 'Neon'\n 'Tin']", "answer": 1},
+        {"answer0": "Argon", "answer1": "Neon", "answer2": "Tin", "label": 1},
+        {"ans0": "Argon", "ans1": "Neon", "ans2": "Tin", "label": 1},
+    ],
+)
+def test_the_right_choice_under_its_other_names(row):
+    problem = only({"question": "Which?"} | row, choice_numbers="from-0")
+    assert (problem.choices, problem.answer) == (GASES, "B")
+
+
+@pytest.mark.parametrize("cell", [{"choices": GASES, "labels": [1, 0, 0]}, {"Argon": 1.0, "Neon": 0, "Tin": 0}])
+def test_choices_that_carry_their_scores(cell):
+    rows = [{"question": f"Which {n}?", "scores": cell} for n in range(20)]
+    problems = list(Problems(rows, DataOptions(choices_column="scores")))
+    assert {problem.choices["ABC".index(problem.answer)] for problem in problems} == {"Argon"}
+    assert {problem.answer for problem in problems} == set("ABC")
+
+
+@pytest.mark.parametrize(
+    ("row", "message", "column", "answer"),
+    [
+        ({"answer": None, "answer_number": 4}, "'answer_number' may", "answer_number", "4"),
+        ({"label": 1}, "number classes", "label", "1"),
+        ({"answer": "Tin", "label": 0}, "rate another column", "answer", "Tin"),
+        ({"Best Answer": "Tin", "Correct Answers": "Tin; Lead"}, "several accepted", "Best Answer", "Tin"),
+    ],
+)
+def test_a_doubtful_column_of_answers_must_be_named(row, message, column, answer):
+    row = {"question": "Which?"} | row
+    with pytest.raises(ValueError, match=f"{message}.*--answer-column"):
+        only(row)
+    assert (only(row, answer_column=column).answer, only(row, ignore_answers=True).answer) == (answer, None)
 
 
 def test_a_spare_column_does_not_stand_in_for_one_blank_cell():

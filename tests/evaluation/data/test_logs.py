@@ -172,8 +172,8 @@ def test_text_that_only_resembles_a_log_stays_as_it_is(row):
 @pytest.mark.parametrize(
     ("row", "said"),
     [
-        ({"body": OPENAI | {"temperature": 0, "stop": ["x"], "seed": None}}, "'body.temperature', 'body.stop' are not"),
-        ({"model": "m", "input": "When?", "text": {"format": {"type": "json_object"}}}, "'text' are not applied"),
+        ({"body": OPENAI | {"temperature": 0, "tool_choice": "auto", "seed": None}}, "'body.temperature', 'body.tool_"),
+        ({"model": "m", "input": "When?", "text": {"format": {"type": "text"}}}, "'text' are not applied"),
         ({"messages": CHAT, "system": "Be kind."}, "does not see 'system'"),
         ({"messages": [ASKED | {"name": "Ann"}]}, "leaves out a message's 'name' (row 1)"),
         ({"input": [ASKED, {"type": "reasoning", "encrypted_content": "x"}, ITEM, RESULT]}, "encrypted reasoning"),
