@@ -122,11 +122,14 @@ def _opening(said: str, texts: Sequence[str]) -> str | None:
     if rest.startswith(".") and not re.match(r"(?i)(?:no|not|wrong|incorrect|is|that is|this is)\b", sentence):
         sentence = ""  # The next sentence is about something else.
     first = next(filter(str.strip, _CLAUSE_END.split(sentence)), "")
-    reason = re.match(r"[ ,]*(?:because|since|as|which)\b", sentence)
+    reason = re.match(r"[ ,]*(?:because|since|as|which(?! is (?:wrong|incorrect)))\b", sentence)
     denied = not reason and _DENIAL.search(first) and not re.match(rf"\W*not {_LETTERS}", first)
     turns = re.search(
         rf"(?:\b(?:or|so|but|maybe|perhaps|rather|instead|actually|wait|it is|it's),?|/) ?{_LEAD}({_LETTER})", rest
     )
+    others = "|".join(re.escape(text) for text in texts if text and text not in own)
+    if others and re.search(rf"\b(?:or|but|actually),? (?:the |an? )?(?:{others})(?!\w)", folded(sentences(bare)[0])):
+        return None
     return None if denied or (turns and turns[1] not in (*picked, "I")) else picked
 
 

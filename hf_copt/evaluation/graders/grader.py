@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 from hf_copt.common.extras import require
@@ -18,8 +19,11 @@ from hf_copt.evaluation.graders.results import final_result, has_words
 from hf_copt.evaluation.graders.text import (
     ANSWER_CUE,
     SPARE_WORDS,
+    asserted,
+    boxes,
     hashed_result,
     literal_text,
+    opening_truth,
     same_literal,
     same_text,
     stated,
@@ -28,7 +32,7 @@ from hf_copt.evaluation.graders.tool_calls import calls_tool, same_calls
 
 GRADERS = ("auto", "math", "choice", "exact", "judge")
 # Raise it when a built-in grader's verdicts change, so that stored runs are graded again.
-GRADING_REVISION = 4
+GRADING_REVISION = 5
 MAX_JUDGED_CHARACTERS = 20_000
 
 GradingFunction = Callable[..., Any]
@@ -105,6 +109,8 @@ class Grader:
         pair = replace(pair, reply=reply, expected=expected)
         if self.name == "judge":
             return reply == expected or _for_judge(pair)
+        if reply != expected and not (asserted(reply) and asserted(expected) and (bare or _marks_say_all(pair))):
+            return _for_judge(pair) if self.guessed and self.name != "choice" else None
         if self.name == "choice" and (wanted := chosen_letters(expected, pair.choices)) is not None:
             return None if (given := chosen_letters(reply, pair.choices)) is None else given == wanted
         if (verdict := same_literal(reply, expected if bare else literal_text(expected))) is not None:
@@ -117,7 +123,7 @@ class Grader:
             return None
         verdict = same_text(reply, expected, bare) or same_text(reply, expected, bare=False)
         # Two wordings of a model's own may say the same, however short they are.
-        in_doubt = verdict is None or not (verdict or _is_fixed(pair))
+        in_doubt = verdict is None or not (verdict or (_is_fixed(pair) and not _same_amount(pair)))
         return _for_judge(pair) if self.guessed and in_doubt else verdict
 
     def _call(self, function: GradingFunction, pair: Pair) -> bool | None:
@@ -149,6 +155,22 @@ def _is_free_text(pair: Pair) -> bool:
     if pair.is_answer and ("=" in pair.expected or ANSWER_CUE.search(pair.expected)):
         return False
     return not all((result := final_result(text, pair.question)) and result.marked for text in texts)
+
+
+def _marks_say_all(pair: Pair) -> bool:
+    """Whether two replies can be compared by their last marks: none has opposite words or other parts before that."""
+    texts = (pair.reply, pair.expected)
+    if {opening_truth(text) for text in texts} == {True, False} and any(stated(text) != text for text in texts):
+        return False
+    ours, theirs = ({contents for *_, contents in boxes(text)} for text in texts)
+    return ours == theirs or min(len(ours), len(theirs)) < 2
+
+
+def _same_amount(pair: Pair) -> bool:
+    """Whether the texts spell one number in two ways. That is the same answer if it is a count, but not a code."""
+    results = [final_result(text) for text in (pair.reply, pair.expected)]
+    values = [each.value for each in results if each and re.fullmatch(r"-?\d+(?:\.\d+|/[1-9]\d*)?", each.value)]
+    return len(values) == 2 and Fraction(values[0]) == Fraction(values[1])
 
 
 def _is_fixed(pair: Pair) -> bool:

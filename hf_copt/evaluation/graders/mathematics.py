@@ -10,15 +10,15 @@ from typing import Any
 
 from hf_copt.common.extras import require
 from hf_copt.evaluation.graders.results import Result, final_result
-from hf_copt.evaluation.graders.text import ANSWER_CUE, folded, is_sentence, same_text, truth
+from hf_copt.evaluation.graders.text import ANSWER_CUE, folded, is_sentence, same_text, stated, truth
 from hf_copt.evaluation.graders.units import same_label
 
 MATH_SECONDS = 5
 MAX_DIGITS = 10_000
 DECIMALS, PRECISION = 6, 15  # math-verify's defaults, which suit numbers near 1
 
-# Dates, times and ranges are no sums. Towers and huge powers would take for ever to work out.
-_LITERAL = re.compile(r"\d+(?:[-:]\d+)+|\d+/\d+/\d+")
+# Dates, times, ranges and versions are no sums. Towers and huge powers would take for ever to work out.
+_LITERAL = re.compile(r"\d+(?:[-:]\d+)+|\d+/\d+/\d+|\d+(?:\.\d+){2,}")
 _HUGE = re.compile(r"\^[{(]? ?\d+ ?\^|\^[{(]?\d{6}|\d{6}!|!\)?!")
 _WORDS = re.compile(r"(?:\\text\w*\{)?[^\W\d_]{2}[^\d\\^=+*/]*")
 
@@ -28,6 +28,8 @@ def same_result(reply: str, expected: str, bare: bool, question: str = "") -> bo
     given, gold = final_result(reply, question), final_result(expected, question)
     if bare and _WORDS.fullmatch(expected) and ((verdict := same_text(reply, expected, bare)) is not False or not gold):
         return verdict
+    if given is None and gold and gold.marked and folded(stated(reply)) != folded(stated(expected)):
+        return None  # Its first line may be the result, but what follows has put that in doubt.
     if given is None or gold is None:
         return same_text(reply, expected, bare) or (False if bare and gold is None else None)
     if {truth(reply), truth(expected)} == {True, False}:
@@ -39,7 +41,9 @@ def same_result(reply: str, expected: str, bare: bool, question: str = "") -> bo
     if given.label != gold.label or given.letter != gold.letter:
         given, gold = _unless_unit(given, gold), _unless_unit(gold, given)
     values, labels = _same_value(given.value, gold.value), same_label(given.label, gold.label)
-    # Other numbers with other units may be the same amount.
+    # Other numbers with other units may be the same amount, as 15:00 is 3 PM.
+    if not values and ("pm" in given.label) != ("pm" in gold.label):
+        return None
     return values if labels else labels if values else None
 
 

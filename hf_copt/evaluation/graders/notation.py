@@ -15,7 +15,7 @@ _SIGNS = str.maketrans(
 )
 DOLLAR = "\u00a4"  # It stands for a dollar sign that is money, and no delimiter.
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
-_SCALES |= {"tenth": -1, "hundredth": -2, "thousandth": -3}
+_SCALES |= {"lakh": 5, "crore": 7, "tenth": -1, "hundredth": -2, "thousandth": -3}
 _NUMBER = r"(?<![\d.^_])(\d{1,40}(?:\.\d{1,40})?)"
 _SCALED = re.compile(rf"{_NUMBER}((?:\\[ ,;)]|[ $*}}]|\\text\{{){{0,6}})({'|'.join(_SCALES)})s?(?![a-z])", re.I)
 _SCIENTIFIC = re.compile(
@@ -33,6 +33,7 @@ _REWRITES = [
         (r"\^\{\\circ\}|\^\\circ|\\degree\b", "°"),
         (r"(?i)\bnegative (?=\W?\d)|(?:^|(?<=\bis )|(?<=\bbe )|(?<=\bto )|(?<=\bof )|(?<=[=:{] )|(?<=\{))minus ", "-"),
         (r"(?i)(?<=\d) ?([ap])\.m\b(?:\.(?= [a-z]))?", r" \1m"),
+        (r"\bAD (\d+)", r"\1 AD"),
         (r"(?<=\d) minus (?=\d)", " - "),
         (r"(?<=\d) plus (?=\d)", " + "),
         (r"(?<=\d) divided by (?=\d)", "/"),

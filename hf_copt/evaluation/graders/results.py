@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from hf_copt.evaluation.graders.notation import as_latex
-from hf_copt.evaluation.graders.text import asserted, boxes, hashed_result, sentences, statements
+from hf_copt.evaluation.graders.text import ANSWER_CUE, asserted, boxes, hashed_result, sentences, statements
 from hf_copt.evaluation.graders.units import CURRENCY_SIGNS, MONTHS, Label, is_unit, read_label
 
 MAX_RESULT_CHARACTERS = 1000
@@ -35,21 +35,28 @@ _NUMBER = re.compile(r"-?[\d.:/]+")
 _REMARK = re.compile(r" \([^()]{0,200}\)")
 _BETWEEN_BOXES = re.compile(r"(?:[ $,{}]|\\[(),;]|\\q?quad|\\text|and|or|[a-z](?:_\d)? ?=){0,20}")
 # What stands before a number, or after it, to say that it is not the result.
-_DENIED = re.compile(r"(?:\b(?:not|cannot|never)|n't)(?: be| equal)?(?: to)? \Z", re.IGNORECASE)
+_DENIED = re.compile(
+    r"(?:\b(?:not|cannot|never)|n't)(?: be| equal)?(?: to)? \Z|\b(?:step|question|problem) \Z"
+    r"|\b(?:I cannot|I can't|unable to|mistake)\b[^,;:]*\Z",
+    re.IGNORECASE,
+)
 _LARGER_UNIT = " ?(?:years?|days?|hours?|h|minutes?|feet|foot|ft|dollars?) (?:and )?"  # as in 2 hours 30 minutes
 _BOUNDED = re.compile(
-    rf"(?:\b(?:than|over|under|above|below|between|or)|[<>]|\\[lgn]eq?) ?\Z|\d{_LARGER_UNIT}\Z", re.IGNORECASE
+    r"(?:\b(?:than|over|under|above|below|before|between|at least|at most|or)|[<>]|\\[lgn]eq?) ?\Z"
+    rf"|\b(?:twice|double|(?:half|root|square|cube) of) \Z|\d{_LARGER_UNIT}\Z",
+    re.IGNORECASE,
 )
 _DOUBTED = re.compile(
     r"[^,;\d]{0,20}?,? (?:or|to) (?:maybe |perhaps |possibly )?\W?\d| (?:is|would be) (?:not|wrong|incorrect)| isn't"
     r"| or (?:more|less|fewer)|[^\d]{0,20} (?:below|squared|cubed|factorial)\b|[^.\d]{0,20}\?"
     rf"|{_LARGER_UNIT}\d"
 )
-_SETTING = re.compile(r"\b(?:the|these|those|all|after|for|per|every|each|than|step) \Z", re.IGNORECASE)
+_SETTING = re.compile(r"\b(?:the|these|those|all|after|for|per|every|each|than) \Z", re.IGNORECASE)
 _ROUGHLY = re.compile(r"(?:[ :=~]|about|approximately|roughly|around|exactly|just|only|equal to)*", re.IGNORECASE)
 _NEW_CLAUSE = re.compile(
     r"\b(?:so|therefore|thus|hence|which is|which gives|which rounds|that is|leaving|giving)\b", re.IGNORECASE
 )
+_REVISING = re.compile(r"\b(?:so|therefore|thus|hence|however|should be)\b", re.IGNORECASE)
 _MONTH = re.compile(rf"\b({MONTHS.title()}|{'|'.join(month[:3] for month in MONTHS.title().split('|'))})\.? \Z")
 
 
@@ -90,7 +97,16 @@ def final_result(text: str, question: str = "") -> Result | None:
     rest = text[max((end for _, end, _ in boxes(text)), default=len(text)) :]
     later = _unboxed(rest, question) if statements(rest) else None
     result = later if later and later.marked else _boxed(text) or _unboxed(text, question)
-    return result if result and 0 < len(result.value) <= MAX_RESULT_CHARACTERS else None
+    return result if result and 0 < len(result.value) <= MAX_RESULT_CHARACTERS and _stands(result, text) else None
+
+
+def _stands(result: Result, text: str) -> bool:
+    """Whether a reply that marks a number does not go on to conclude with another."""
+    marks = [end for _, end, _ in boxes(text)] + [cue.end() for cue in ANSWER_CUE.finditer(text)]
+    later = [each for each in sentences(text[max(marks, default=len(text)) :])[1:] if re.search(r"\d", each)]
+    if not (later and _NUMBER.fullmatch(result.value) and _REVISING.search(later[-1])):
+        return True
+    return _plain(result.value) in map(_plain, re.findall(r"-?\d+(?:[.:/]\d+)*", later[-1]))
 
 
 def has_words(text: str) -> bool:
@@ -157,10 +173,11 @@ def _alone(text: str) -> Result | None:
 
 
 def _opening(sentence: str) -> Result | None:
-    """The quantity that a statement starts with, unless a calculation or a doubt follows it."""
+    """The quantity that a statement starts with, unless a calculation, a second one or a doubt follows it."""
     first, *_ = mentions = _mentions(sentence)
-    worked = any(each.calculated for each in mentions[1:]) and not re.search(r", |because|since|\bas\b", sentence)
-    return first.result if _ROUGHLY.fullmatch(first.before) and not worked and _affirmed(first) else None
+    more = any(each.calculated or each.before.endswith(" and ") for each in mentions[1:])
+    goes_on = more and not re.search(r", |because|since|\bas\b", sentence)
+    return first.result if _ROUGHLY.fullmatch(first.before) and not goes_on and _affirmed(first) else None
 
 
 def _conclusion(text: str, bold: set[str], question: str) -> Result | None:

@@ -20,20 +20,27 @@ _DECORATION = re.compile(r"[`\"“”„«»「」$]|\\[()\[\]]|\*\*+|(?<![^\W_]
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _HASHED_RESULT = re.compile(r"^#### *(\S[^\n]*)\Z", re.MULTILINE)
 _SENTENCE_END = re.compile(r"(?<=[.!?。] )(?<!\b[DM]r\. )(?<!\bMs\. )(?<!\bMrs\. )|(?<=\n)")
-_OTHERS_ANSWER = r"\b(?:wrong|incorrect|common|tempting|naive) answer (?:is|would be)\b"
+_OTHERS_ANSWER = r"\b(?:wrong|incorrect|common|tempting|naive|worst|least likely) answer (?:is|would be)\b"
 _SUPPOSING = re.compile(
     r"\W*(?:(?:but|note|and)\W+(?:that )?)?(?:if|had|were|otherwise|unless|suppose)\b"
     rf"|(?=.*\bwould\b).*\b(?:if|had|were|otherwise)\b|.*{_OTHERS_ANSWER}",
     re.IGNORECASE,
 )
 _DOUBTING = re.compile(
-    r"(?:(?:n't|\bnot) (?:think|believe|sure|certain|clear|know|say|tell)|\bI doubt|\bunsure|\bunclear|\bunlikely)\b"
+    r"(?:(?:n't|\bnot) (?:think|believe|sure|certain|clear|know|say|tell)|\bI doubt|\bunsure|\bunclear|\bunlikely"
+    r"|\b(?i:some|many|people|others|students|might|may) (?:think|believe|say|claim|argue|assume))\b"
     r"[^,;]{0,40}\b(?:answer is|is correct|it is \W?\d|it's \W?\d)"
-    f"|{_OTHERS_ANSWER}"
+    rf"|\b(?i:if|whether|suppose|assume) (?:that )?the answer is\b|{_OTHERS_ANSWER}"
+)
+_RETRACTING = re.compile(
+    r"\W*(?:(?:but|no|oh|hmm+)\W+)*(?:wait|actually|correction|oops|on second thought|scratch that"
+    r"|sorry(?! for)|I apologi[sz]e|my mistake"
+    r"|I made an? (?:mistake|error)|I was wrong|(?:that|this)(?: is|'s) (?:wrong|incorrect|not (?:right|correct)))\b",
+    re.IGNORECASE,
 )
 _CONCLUDING = re.compile(r"\b(?:final|so|therefore|thus|hence|wait|actually|correction|mistake)\b", re.IGNORECASE)
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
-_TRUTH = re.compile(r"(?:^|(?<=[.!?] ))(?:(?:so|wait|actually),? )?(yes|no|true|false)(?: ?[,.;:!(]| [-\u2014]|$)")
+_TRUTH = re.compile(r"(?:so,? )?\b(?<!not )(?<!n't )(yes|no|true|false)(?: ?[,.;:!()]| [-\u2014]|$)")
 
 
 def tidy(text: str) -> str:
@@ -61,18 +68,20 @@ def asserted(text: str) -> str:
     """What a reply holds to be so.
 
     That starts after any doubt of an answer, and ends before any remark on what the answer would be in another case.
+    It is empty if the reply takes back an answer that it marked, and marks no other.
     """
     kept: list[str] = []
-    answered = False
+    answered = retracted = False
     for sentence in sentences(text):
         answers = bool(ANSWER_CUE.search(sentence) or _BOX.search(sentence))
         if answers and answered and _SUPPOSING.match(sentence[:MENTION_CHARACTERS]):
             break
         kept.append(sentence)
+        retracted = not answers and (retracted or (answered and bool(_RETRACTING.match(sentence))))
         answered |= answers
         if _DOUBTING.search(sentence):
             kept, answered = [], False
-    return "".join(kept)
+    return "" if retracted else "".join(kept)
 
 
 def statements(text: str) -> list[str]:
@@ -107,15 +116,19 @@ def boxes(text: str) -> list[tuple[int, int, str]]:
 
 def stated(text: str) -> str:
     """The part of a reply that it marks as its answer, or else all of it."""
-    text = asserted(text)
-    if boxed := boxes(text):
+    held = asserted(text)
+    if boxed := boxes(held):
         return boxed[-1][2]
-    return [text, *statements(plain(text))][-1].removesuffix("}" * text.startswith("{"))
+    return [text, *statements(plain(held))][-1].removesuffix("}" * text.startswith("{"))
 
 
 def truth(text: str) -> bool | None:
     """Whether a reply's answer opens with yes or true, or with no or false. `None` if neither, or if it says both."""
-    said = plain(stated(text)).casefold()
+    return opening_truth(stated(text))
+
+
+def opening_truth(text: str) -> bool | None:
+    said = plain(text).casefold()
     found = {_TRUTHS[word] for word in _TRUTH.findall(said.replace("\n", ". "))}
     return found.pop() if len(found) == 1 and _TRUTH.match(said.partition("\n")[0]) else None
 
@@ -150,11 +163,13 @@ def same_literal(reply: str, expected: str) -> bool | None:
 def same_text(reply: str, expected: str, bare: bool) -> bool | None:
     """Whether `reply` states the `expected` text, which is an answer if `bare`, or else another reply.
 
-    `None` where letters cannot settle it: either is a sentence, or the reply has the expected words among others.
+    `None` where letters cannot settle it: either is a sentence, or one has the other's words among more.
     """
     if folded(reply) == folded(expected):
         return True
     whole, wanted = stated(reply), folded(expected if bare else stated(expected))
+    if whole == reply != asserted(reply):  # It doubts an answer, and marks no other.
+        return None
     if wanted in _TRUTHS and (given := truth(reply)) is not None:
         return given == _TRUTHS[wanted]
     said, (line, _, below) = folded(whole), whole.strip().partition("\n")
@@ -163,8 +178,8 @@ def same_text(reply: str, expected: str, bare: bool) -> bool | None:
     # Beneath an answer of its own line, a reply may explain it. Beneath any other first line, it may list more.
     if wanted == said or (wanted == folded(line) and (whole != reply or is_sentence(below))):
         return True
-    mentioned = re.search(rf"(?<!\S){re.escape(wanted[:MENTION_CHARACTERS])}[,;:.!]?(?!\S)", said)
-    return None if mentioned or is_sentence(wanted) or _words(said) > _words(wanted) + SPARE_WORDS else False
+    fewer, more = sorted(({word.rstrip(",;:.!") for word in each.split()} for each in (said, wanted)), key=len)
+    return None if fewer <= more or is_sentence(wanted) or _words(said) > _words(wanted) + SPARE_WORDS else False
 
 
 def is_sentence(text: str) -> bool:

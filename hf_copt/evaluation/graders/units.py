@@ -51,8 +51,8 @@ def read_label(text: str) -> Label:
     position = 0
     while (token := _TOKEN.match(text, position)) and len(words) < MAX_WORDS:
         position = token.end()
-        is_inch = token[1] == "in" and not re.match(r" \w", text[position:])
-        if _GOES_ON.fullmatch(token[1]) and not is_inch:
+        ends_label = token[1] in ("in", "before", "after") and not re.match(r" \w", text[position:])
+        if _GOES_ON.fullmatch(token[1]) and not ends_label:
             break
         words += map(_name, _COMPOUNDS.get(token[1], token[1]).split())
     return tuple(word for word in words if word != "°" or not {"C", "F"} & {*words})

@@ -94,6 +94,23 @@ MATH = [
     ("1. Add them.\n2. I cannot finish.", [], ["2"]),
     ("The answer is 4. A common wrong answer is 5.", ["4"], ["5"]),
     ("I don't think the answer is 5.", [], ["5"]),
+    ("The answer is 5. Wait, no, it's 6.", [], ["5"]),
+    ("Answer: 5\n\nCorrection: 6", [], ["5"]),
+    ("\\boxed{5}\nWait, let me check. Yes: \\boxed{5}", ["5"], []),
+    ("The answer is 12. I apologize, that should be 13.", [], ["12"]),
+    ("**Answer:** 12\n\nHowever, we forgot the tax, so the total is 13.", [], ["12"]),
+    ("Answer: 12\nShe has 6, so 6 more come. So she has 12 after 2 days.", ["12"], ["6", "2"]),
+    ("The answer is 12 for boys and 15 for girls.", [], ["12", "15"]),
+    ("The answer is the square root of 12.", [], ["12"]),
+    ("The answer is 12 lakh.", ["1200000"], ["12"]),
+    ("At least 5.", [], ["5"]),
+    ("Before 1969.", [], ["1969"]),
+    ("I cannot answer question 5.", [], ["5"]),
+    ("Step 5: add them up.", [], ["5"]),
+    ("A common mistake is to answer 5.", [], ["5"]),
+    ("AD 44", ["44 AD", "44"], ["44 BC"]),
+    ("3.1.2", ["3.1.2"], ["3.10.2"]),
+    ("The answer is 30 days before.", ["30 days", "30 days before"], ["30 days after"]),
     ("Answer: [1, 2]", ["[1,2]"], ["[2, 1]", "(1, 2)"]),
 ]
 EXACT = [
@@ -105,6 +122,12 @@ EXACT = [
     ("Answer: Yes", ["true", "yes"], ["false"]),
     ("No, it is not.", ["no", "False"], ["yes"]),
     ("Yes, at first sight. But it sinks. So no.", [], ["yes"]),
+    ("Yes, at first glance. But actually, no.", [], ["yes"]),
+    ("Answer: Paris\nActually, it's Lyon.", [], ["Paris"]),
+    ("Paris\nBut I don't think that this one is correct.", [], ["Paris"]),
+    ("No, wait, yes.", [], ["no"]),
+    ("Yes, or maybe no.", [], ["yes", "no"]),
+    ("No, that is not true.", ["no"], ["yes"]),
     ("No one knows.", [], ["no"]),
     ("Paris\nRome\nOslo", [], ["Paris"]),
     ("The answer is Paris. Had you said Italy, the answer would be Rome.", ["Paris"], ["Rome"]),
@@ -171,6 +194,13 @@ PICKS = {
         "It is not the shark.",
         "Unlike the shark, it breathes air.",
         "The answer is F.",
+        "You said the answer is B, which is wrong.",
+        "B. Shark is often chosen, but the whale is right.",
+        "The answer is B. Actually, no: C.",
+        "Answer: B\n\nHmm, on second thought, C.",
+        "If the answer is B, then it has no gills, which is false.",
+        "The least likely answer is B.",
+        "Many people think that B is correct. They are mistaken.",
     ],
 }
 
@@ -197,11 +227,21 @@ def test_a_reply_that_was_cut_short_gives_only_an_answer_that_it_marks():
         ("Take the pills for 7 days.", "Avoid the pills for 7 days."),
         ("Answer: sell all 40 shares.", "Answer: keep all 40 shares."),
         ("The answer is 30 days, so you are too late.", "The answer is 30 days, so you are in time."),
+        (r"Yes, it is covered for \boxed{30} days.", r"No, it is not covered after \boxed{30} days."),
+        ("(a) \\boxed{3}\n(b) \\boxed{5}", "(a) \\boxed{4}\n(b) \\boxed{5}"),
+        ("Sell 3. I'm not sure that is correct.\nGood luck!", "Keep 3. I'm not sure that is correct.\nGood luck!"),
     ],
 )
 def test_free_text_never_agrees_by_a_number(replies):
     assert isinstance(Grader("math", guessed=True).verdict(Pair(*replies, False)), Pair)
     assert not Grader("math").agree(*replies)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"), [("Beatles", "The Beatles"), ("Obama", "Barack Obama"), ("Seven.", "7"), ("1,066", "1066")]
+)
+def test_what_may_be_another_spelling_goes_to_the_judge(reply, answer):
+    assert isinstance(Grader("exact", guessed=True).verdict(Pair(reply, answer, True)), Pair)
 
 
 def test_marked_results_need_no_judge():
