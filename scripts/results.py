@@ -99,7 +99,8 @@ def prepare(data: Path, task: str) -> list[Row]:
 
 def run(model: str, data: Path, out: Path) -> None:
     rows = {task: prepare(data, task) for task in TASKS}
-    keeps_instructions("", rows["IFEval"][0]["answer"])  # so that a missing package shows now, and not after hours
+    for row in rows["IFEval"]:  # so that whatever the checkers lack shows now, and not after hours
+        keeps_instructions("A reply.", row["answer"])
     for task, (*_, grader) in TASKS.items():
         hf_copt.evaluate(model, rows[task], out / task, grader=grader, **SETTINGS)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from scripted import CHATML, Recorder, byte_tokenizer
-from testbed import EASY, HARD, MIXED, MODELS, OPTIONS, encode, load, run, usual
+from testbed import CONFIRMING, EASY, HARD, MIXED, MODELS, OPTIONS, encode, load, run, usual
 from transformers import pipeline
 from transformers.pipelines.pt_utils import KeyDataset
 
@@ -154,3 +154,9 @@ def test_a_tool_call_is_parsed(monkeypatch):
 )
 def test_a_malformed_or_quoted_call_stays_text(answer, monkeypatch):
     assert message_for(answer, monkeypatch) == {"role": "assistant", "content": answer, "reasoning_content": ""}
+
+
+def test_a_confirmed_draft_is_the_content(toy_confirm):
+    (result,) = make(**CONFIRMING)(chat(HARD))
+    trace, reply = result["trace"], result["generated_text"][-1]
+    assert trace.confirmed and (reply["content"], reply["reasoning_content"]) == (trace.draft, trace.thinking)

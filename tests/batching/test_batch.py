@@ -12,7 +12,7 @@ import time
 import pytest
 import scripted
 import torch
-from testbed import MODELS, encode, load, run, sums
+from testbed import CONFIRMING, HARD, MODELS, encode, load, run, sums
 
 import hf_copt
 from hf_copt.backends import on_transformers
@@ -316,3 +316,9 @@ def test_two_processes_finish_what_one_began(finished, tmp_path):
     assert done.stdout.count("Prompts:   10") == 1
     assert "process 1: 100%" in done.stderr
     assert lines(out) == lines(finished[0])
+
+
+def test_a_confirmed_draft_is_the_answer(tmp_path, toy_confirm):
+    batch(tmp_path / "replies.jsonl", [{"question": HARD}], **CONFIRMING)
+    (line,), (trace,) = lines(tmp_path / "replies.jsonl"), run("qwen3", [HARD], **CONFIRMING).traces
+    assert trace.confirmed and (line["answer"], line["finish_reason"]) == (trace.draft, "eos")

@@ -232,7 +232,7 @@ def test_confirming_equals_a_real_call(tmp_path, any_result, others):
 
 @pytest.mark.parametrize("drafts_are_right", [True, False])
 def test_the_risk_bound_counts_confirmed_drafts(tmp_path, any_result, drafts_are_right):
-    evaluate(tmp_path / "run", confirm=0.0)
+    evaluate(tmp_path / "run", confirm=0.0, gate="kappa")
 
     def regrade(row):
         for key, attempt in row["attempts"].items():
@@ -241,8 +241,11 @@ def test_the_risk_bound_counts_confirmed_drafts(tmp_path, any_result, drafts_are
         return row
 
     RunFolder(tmp_path / "run").rewrite(partial(map, regrade))
-    calibration = hf_copt.calibrate(run=tmp_path / "run", out=tmp_path / "c.json", max_risk=0.2, confidence=0.5)
+    calibration = hf_copt.calibrate(
+        run=tmp_path / "run", out=tmp_path / "c.json", max_risk=0.2, confidence=0.5, gate="kappa"
+    )
     assert calibration["risk"]["confirm_tested"] and calibration["risk"]["allowed"] == 0
+    assert calibration["show_draft"] == "never"
     traces = real(preset=tmp_path / "c.json", gate=None)
     assert any(trace.confirmed for trace in traces) == drafts_are_right == ("confirm" in calibration)
     assert np.mean([trace.total_tokens + trace.side_tokens for trace in traces]) == calibration["expected"]["tokens"]

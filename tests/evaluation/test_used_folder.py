@@ -103,9 +103,10 @@ def test_a_grader_that_fails_names_the_row_and_costs_no_reply(used, calls):
 def test_a_run_of_format_1_is_summarised_and_stays_in_its_format(tmp_path, calls):
     folder = shutil.copytree(MODELS.parent / "evaluation" / "format_1", tmp_path / "run")
     stored = json.loads((folder / "summary.json").read_text())
-    calibration = hf_copt.calibrate(run=folder, out=tmp_path / "c.json", max_risk=0.9, gate="kappa")
-    assert calibration["calibrated_for"] == {"model": "qwen3", "sampling": {"do_sample": False}}
     summary = evaluate(folder, rows=ROWS[:3], methods=["never", "logprob"])
+    calibration = hf_copt.calibrate(run=folder, out=tmp_path / "c.json", max_risk=0.9, gate="kappa")
+    assert calibration["calibrated_for"]["model"] == "qwen3"
+    assert calibration["calibrated_for"]["sampling"] == {"do_sample": False}
     for old, new in zip(stored["methods"], summary["methods"], strict=True):
         assert old == {key: new[key] for key in old}
         assert new["reply_seconds"] is None

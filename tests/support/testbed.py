@@ -19,6 +19,8 @@ OPTIONS = {"tau_a": 0.01, "tau_r": 0.003, "max_new_tokens": 160}
 # Their vocabulary cannot spell the real questions, and their thoughts have no paragraphs.
 SELF_CHECK = {"self_check_text": "sum a 1 b 2", "self_check_answers": ("3", "4")}
 EXIT_TEXT = {"after": ",", "question": " the total", "yes": "is", "no": "makes", "wrap_up": " thus."}
+# With the fixture `toy_confirm`, a long enough thought confirms every draft.
+CONFIRMING = {"gate": "logprob", "tau_a": -1.0, "confirm": 0.0, "early_exit_text": EXIT_TEXT}
 
 
 @cache

@@ -148,7 +148,8 @@ def _ask(batch: Batch, sides: dict[int, SidePass], last: int) -> Tensor:
     positions = batch.positions[..., rows, :] + torch.arange(length, device=device)
     mask = torch.cat([batch.mask[rows], batch.mask.new_ones(len(slots), length)], 1)
     view = batch.cache.derive(lambda layer: layer.lookahead_view(rows))
-    width, logits = 1 if runner.stepwise else length, []
+    width = 1 if runner.stepwise else length
+    logits: list[Tensor] = []
     for stop in range(width, length + 1, width):
         part, seen = slice(stop - width, stop), mask[:, : batch.mask.shape[1] + stop]
         inputs = {"input_ids": tokens[:, part], **runner.last_logits(min(width, last))}

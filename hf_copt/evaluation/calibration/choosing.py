@@ -206,7 +206,7 @@ def _options(drafts: Drafts, run: Mapping[str, Any], policy: Policy) -> dict[str
         unused.add("hedge")
     in_force = run.get("in_force", {}).get("options", run["settings"]["copt"])
     options = {name: value for name, value in in_force.items() if name not in unused}
-    if policy.gate != drafts.gate:
+    if policy.gate != drafts.gate or drafts.policy.confirm is not None:
         options["show_draft"] = "never"  # as it was measured
     return {"format_version": CALIBRATION_VERSION, **policy.chosen(), **options} | policy.chosen()
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 from scripted import byte_tokenizer
 from slow_reference import assert_same
-from testbed import EASY, HARD, MODELS, OPTIONS, load, run
+from testbed import CONFIRMING, EASY, HARD, MODELS, OPTIONS, load, run
 from transformers import GenerationMixin
 
 import hf_copt
@@ -199,8 +199,7 @@ def test_help_has_an_example(command, capsys):
 
 
 def test_a_confirmed_draft_is_shown_as_the_answer(toy_confirm):
-    options = {"gate": "logprob", "tau_a": -1.0, "confirm": 0.0, "early_exit_text": {"after": ","}}
-    trace = hf_copt.ask(HARD, load("qwen3")[0], show=(stream := io.StringIO()), **OPTIONS | options)
+    trace = hf_copt.ask(HARD, load("qwen3")[0], show=(stream := io.StringIO()), **OPTIONS | CONFIRMING)
     text = stream.getvalue()
     assert trace.confirmed and section(text, "Answer") == trace.draft
     assert f"confirmed the draft's result, {trace.result}," in text and "markers -" not in text

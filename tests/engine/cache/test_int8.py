@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 from slow_reference import assert_same
-from testbed import HARD, MIXED, encode, load, run, usual
+from testbed import CONFIRMING, HARD, MIXED, encode, load, run, usual
 from tiny_models import family
 from transformers import DynamicCache, StaticCache
 
@@ -140,3 +140,10 @@ def test_whole_blocks_stay_close_in_windows_sliding_layers_and_latent_attention(
 def test_bad_settings_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         with_cache("qwen3", **options)
+
+
+def test_a_thought_confirms_its_draft_from_rounded_keys_too(name, toy_confirm):
+    exact = run(name, [HARD], **CONFIRMING).traces[0]
+    rounded = run(name, [HARD], **CONFIRMING, hedge=True, **with_cache(name, recent_window=0)).traces[0]
+    assert rounded.confirmed and rounded.raw_ids == exact.raw_ids
+    assert dict(rounded.confirmations) == pytest.approx(dict(exact.confirmations), abs=0.05)

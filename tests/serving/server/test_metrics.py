@@ -42,7 +42,7 @@ def test_a_draft_that_stands_for_want_of_budget_has_not_passed_and_is_logged_onc
         return [server.metric("copt:drafts_total", accepted=accepted) for accepted in ("true", "false")]
 
     traces, grown = growth(read, lambda: [server.ask(HARD, max_tokens=70).choices[0].copt for _ in range(2)])
-    assert [(trace["accepted"], trace["verdict"]) for trace in traces] == [(True, "budget")] * 2
+    assert [(trace["accepted"], trace["verdict"]) for trace in traces] == [(False, "budget")] * 2
     assert grown == [0, 2]
     assert server.log.read_text().count("A draft stood without passing its gate") == 1
 

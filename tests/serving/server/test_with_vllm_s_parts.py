@@ -6,8 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 from clients import SCHEMA, TOOL
-from testbed import MODELS, SMOL, load
+from testbed import CONFIRMING, HARD, MODELS, SMOL, encode, load, run
 
+from hf_copt import CoptConfig
+from hf_copt.core.formats.vocabulary import Vocabulary
+from hf_copt.core.gates import SpanScores
+from hf_copt.core.rows.rules import Rules
+from hf_copt.core.rows.setup import make_row
 from hf_copt.serving.server.launch import serve_command
 from hf_copt.serving.server.options import with_both_switches
 from hf_copt.serving.server.templates import EFFORTS, with_template
@@ -182,3 +187,32 @@ def test_room_goes_by_priority_then_in_turn_and_one_who_leaves_keeps_none():
         return order
 
     assert asyncio.run(scene()) == ["c", "a", "b"]
+
+
+def test_a_confirmed_draft_is_streamed_once_as_the_answer_and_counted_once(toy_confirm):
+    from vllm import SamplingParams
+
+    from hf_copt.serving.server.choice import Choice
+    from hf_copt.serving.server.metrics import tokens_by_phase
+    from hf_copt.serving.server.parsing import THOUGHT_END
+
+    tokenizer, (want,) = load("qwen3")[1], run("qwen3", [HARD], **CONFIRMING).traces
+    rules = Rules(
+        config=CoptConfig(**CONFIRMING),
+        vocabulary=Vocabulary(tokenizer),
+        max_new_tokens=160,
+        end_ids=[tokenizer.eos_token_id],
+    )
+    row = make_row(0, encode(tokenizer, [HARD])["input_ids"][0].tolist(), rules, 500)
+    choice, deltas = Choice(SimpleNamespace(row=row, params=SamplingParams())), []
+    for token in want.raw_ids:
+        row.advance(token)
+        if due := row.due:
+            sides = {name: [-1.0] * (side.scored + len(side.named)) for name, side in due.side_passes.items()}
+            row.resolve(SpanScores([-1.0] * due.length, sides=sides))
+        deltas += choice.deltas()
+    *thought, answer = "".join(delta.text for delta in deltas).split(THOUGHT_END)
+    assert ("".join(thought), answer, deltas[-1].finish_reason) == (want.thinking, want.draft, "stop")
+    assert [token for delta in deltas for token in delta.token_ids] == row.transcript.ids
+    spent = tokens_by_phase(row.trace())
+    assert (spent["rejected_draft"], spent["answer"]) == (0, want.answer_tokens)
