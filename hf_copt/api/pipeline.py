@@ -32,8 +32,6 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "handle_long_generation": ((), "Shorten the prompt, or pass `truncation=True` with `max_length`."),
     "skip_special_tokens": ((True,), "Pass `return_tensors=True` for the tokens with their markers."),
     "clean_up_tokenization_spaces": ((False,), "Pass `return_tensors=True`, and decode the tokens yourself."),
-    "output_scores": ((False,), "Call `model.generate` for them."),
-    "output_logits": ((False,), "Call `model.generate` for them."),
     "custom_generate": (("copt",), "Use the task `text-generation` for another strategy."),
 }
 
@@ -55,8 +53,6 @@ class CoptPipeline(TextGenerationPipeline):
                 raise ValueError(f"`{name}` is not supported by the task {TASK!r}. {remedy}")
         if (stop := given.pop("stop_sequence", None)) is not None:
             given["stop_strings"] = stop
-        if given.get("copt_enabled") is False and (own := sorted({*OPTION_NAMES, "copt_config"} & given.keys())):
-            raise ValueError(f"`{own[0]}` has no effect with copt_enabled=False. Leave one out.")
         reading, running, writing = _STOCK._sanitize_parameters(self, **given)
         running.pop("prefix_length", None)
         return reading, running, writing
@@ -68,6 +64,8 @@ class CoptPipeline(TextGenerationPipeline):
         reading, running, writing = [
             {**first, **later} for first, later in zip(own, self._sanitize_parameters(**kwargs), strict=True)
         ]
+        if running.get("copt_enabled") is False and (unused := sorted({*OPTION_NAMES, "copt_config"} & kwargs.keys())):
+            raise ValueError(f"`{unused[0]}` has no effect with copt_enabled=False. Leave one out.")
         results = partial(self._results, whole_number("batch_size", slots, 1), reading, running, writing)
         if isinstance(text_inputs, str | Chat) or _is_chat(text_inputs):
             (result,) = results([text_inputs])
@@ -120,7 +118,7 @@ class CoptPipeline(TextGenerationPipeline):
     def _prompt(self, item: Any, reading: dict[str, Any]) -> tuple[str | Chat, list[int]]:
         """The item as it is returned, and its tokens. A chat is rendered with thinking switched on."""
         if isinstance(item, str):
-            return item, _STOCK.preprocess(self, item, **reading)["input_ids"][0].tolist()
+            return item, _unpadded(_STOCK.preprocess(self, item, **reading))
         if not isinstance(item, Chat) and not _is_chat(item):
             raise TypeError(
                 f"Each prompt must be a string or a list of messages, but one is a {type(item).__name__}. For a column "
@@ -132,7 +130,7 @@ class CoptPipeline(TextGenerationPipeline):
         arguments = with_thinking(given) if template else given
         taken: Any = [as_template_takes(message, template) for message in chat.messages]
         inputs = _STOCK.preprocess(self, Chat(taken), **reading | {"tokenizer_encode_kwargs": arguments})
-        return chat, inputs["input_ids"][0].tolist()
+        return chat, _unpadded(inputs)
 
     def _record(
         self,
@@ -159,6 +157,11 @@ class CoptPipeline(TextGenerationPipeline):
             last = {**last, **parts, "content": _continued(last["content"], parts["content"], reply, tokenizer)}
             return {"generated_text": [*earlier, last], **record}
         return {"generated_text": [*prompt.messages, {"role": "assistant", **parts}], **record}
+
+
+def _unpadded(inputs: Mapping[str, Any]) -> list[int]:
+    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+    return list((ids[0] if mask is None else ids[mask.bool()]).tolist())
 
 
 def _is_chat(item: object) -> bool:

@@ -96,7 +96,8 @@ class _Job:
         self._options = {"do_sample": False, "max_new_tokens": self._budget, "eos_token_id": self._end}
         self._options["pad_token_id"] = tokenizer.pad_token_id
         self._options |= {"logits_processor": [self._end_rows], "add_special_tokens": False, "return_tensors": True}
-        self._pipe = CoptPipeline(model=model, tokenizer=tokenizer, device=model.device, batch_size=workload.batch_size)
+        make: Any = CoptPipeline
+        self._pipe = make(model=model, tokenizer=tokenizer, device=model.device, batch_size=workload.batch_size)
 
     def settings(self) -> dict[str, Any]:
         scripts, count = self._scripts, len(self._scripts)

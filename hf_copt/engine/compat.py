@@ -1,6 +1,7 @@
 """All that the engine takes from transformers' private names, and what differs between its versions and devices."""
 
 import inspect
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -108,3 +109,10 @@ def to_device(values: Any, device: torch.device) -> Tensor:
     CUDA stages the source before it returns. MPS may read it after it has been freed (pytorch#139550).
     """
     return torch.tensor(values).to(device, non_blocking=device.type == "cuda")
+
+
+def left_padded(prompts: Sequence[Sequence[int]], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """`(rows, tokens)`: the ids, and a mask that is false on their padding."""
+    width = max(map(len, prompts))
+    ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
+    return ids, torch.arange(width, device=device) >= ids.new_tensor([[width - len(prompt)] for prompt in prompts])

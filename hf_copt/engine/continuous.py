@@ -69,16 +69,18 @@ def generate_batch(
 
     `arguments` are those of `generate`. There is no manager, and so nothing to warm up.
     """
-    slots = _running_rows(continuous_batching_config, arguments.pop("max_running_rows", None))
+    arguments["generation_config"], limit = generation_config, position_limit(model)
+    setting = functools.partial(generation_setting, model, arguments)
+    slots = _running_rows(continuous_batching_config, setting("max_running_rows"))
+    arguments.pop("max_running_rows", None)
     for name, given in (("record_timestamps", record_timestamps), ("persistent_manager", persistent_manager)):
         if given:
             raise ValueError(f"`{name}` belongs to transformers' manager, on which CopT does not run. Leave it out.")
-    arguments["generation_config"], limit = generation_config, position_limit(model)
     for prompt in inputs:
         positions_left(len(prompt), limit)
-    if generation_setting(model, arguments, "max_new_tokens") is None and "max_length" not in arguments:
+    if setting("max_new_tokens") is None and setting("max_length") is None:
         arguments["max_new_tokens"] = lambda length: limit - length  # the manager has no other bound either
-    copies = generation_setting(model, arguments, "num_return_sequences") or 1
+    copies = setting("num_return_sequences") or 1
     created, started, results = time.perf_counter(), list[float](), dict[int, GenerationOutput]()
 
     def read() -> Iterator[Sequence[int]]:

@@ -13,8 +13,8 @@ from hf_copt.core.rows.row import Row
 from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
 from hf_copt.core.validation import generation_setting, whole_number
-from hf_copt.engine.call.request import left_padded, read_request
-from hf_copt.engine.compat import CACHE_NAMES, wants_synced_steps
+from hf_copt.engine.call.request import PER_TOKEN_EXTRAS, read_request
+from hf_copt.engine.compat import CACHE_NAMES, left_padded, wants_synced_steps
 from hf_copt.engine.decoding.stopping import sees_whole_batch
 from hf_copt.engine.running import Call
 from hf_copt.engine.strategies import copt
@@ -22,11 +22,10 @@ from hf_copt.engine.strategies import copt
 DEFAULT_RUNNING_ROWS = 8
 Budget = Callable[[int], int]  # `max_new_tokens`, from the length of a prompt
 
-# These are tied to the rows of one call of `generate`.
-_OF_ONE_BATCH = (
-    *("streamer", "document", "document_span", "adapter_names"),
-    *("encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
-)
+# These are tied to the rows of one call of `generate`, or to its width. Each has the value that asks for nothing.
+_OF_ONE_BATCH: dict[str, Any] = {"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "min_length": 0}
+_OF_ONE_BATCH |= dict.fromkeys(("streamer", "document", "document_span", "adapter_names", "forced_eos_token_id"))
+_ONLY_IN_GENERATE = ("output_scores", "output_logits", "attention_mask", "inputs_embeds", *PER_TOKEN_EXTRAS)
 
 
 @dataclass(frozen=True)
@@ -49,10 +48,13 @@ def generate_replies(
     If a prompt cannot be read or run, the rows before it are finished first.
     """
     slots = whole_number("max_running_rows", max_running_rows, 1)
+    for name in _ONLY_IN_GENERATE:
+        if arguments.get(name) is not None and arguments[name] is not False:
+            raise ValueError(f"`{name}` belongs to one batch of tensors, which these prompts are not. Call `generate`.")
     copies = generation_setting(model, arguments, "num_return_sequences") or 1
     budget, failures = _budget(model, arguments), list[Exception]()
     arguments |= {"_role": role}
-    readable = _until_failure(map(_checked, prompts), failures)
+    readable = _until_failure((_checked(prompt, budget) for prompt in prompts), failures)
     if first := list(islice(readable, max(1, slots // copies))):
         if _needs_whole_batches(model, arguments):
             yield from _in_batches(model, first, readable, budget, arguments)
@@ -77,9 +79,11 @@ def _until_failure(items: Iterator[Any], failures: list[Exception]) -> Iterator[
         failures.append(error)
 
 
-def _checked(prompt: Sequence[int]) -> list[int]:
+def _checked(prompt: Sequence[int], budget: Budget | None) -> list[int]:
     if not len(prompt):
         raise ValueError("A prompt is empty. Give each at least one token.")
+    if budget is not None:
+        budget(len(prompt))  # which raises if there is no room
     return list(map(int, prompt))
 
 
@@ -118,7 +122,7 @@ def _needs_whole_batches(model: Any, arguments: dict[str, Any]) -> bool:
     adapter = getattr(model, "active_peft_config", None)
     caches = (arguments.get(name) for name in CACHE_NAMES)
     return (
-        any(generation_setting(model, arguments, name) not in (None, 0, 1.0) for name in _OF_ONE_BATCH)
+        any(generation_setting(model, arguments, name) not in (None, off) for name, off in _OF_ONE_BATCH.items())
         or any(map(sees_whole_batch, arguments.get("stopping_criteria") or ()))
         or any(cache is not None and int(cache.get_seq_length()) for cache in caches)
         or wants_synced_steps(model, arguments.get("synced_gpus"))

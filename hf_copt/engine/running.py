@@ -20,14 +20,16 @@ from hf_copt.engine.call.request import Request
 from hf_copt.engine.call.room import hidden_tokens, most_steps, positions_left, usable_positions
 from hf_copt.engine.call.speed import hedging_pays
 from hf_copt.engine.call.stepping import stepper_factory
-from hf_copt.engine.compat import pad_id
+from hf_copt.engine.compat import left_padded, pad_id
 from hf_copt.engine.decoding.batch import Batch, Prefilled
 from hf_copt.engine.decoding.chooser import Chooser, StepOutputs
+from hf_copt.engine.decoding.constraints import Constraints
 from hf_copt.engine.decoding.loop import decode
-from hf_copt.engine.decoding.processors import Constraints, Processors, may_tell_rows_apart
+from hf_copt.engine.decoding.processors import OwnAges, Processors, may_tell_rows_apart
 from hf_copt.engine.decoding.reencode import Reencoder
 from hf_copt.engine.decoding.sampler import Sampler, split_warpers
 from hf_copt.engine.decoding.stopping import StoppingChecks, Stream, is_guard
+from hf_copt.engine.model.cudnn import without_cudnn_attention
 from hf_copt.engine.model.runner import ModelRunner
 from hf_copt.engine.prefill.common_start import CommonStart
 from hf_copt.engine.prefill.document import Layout, lay_out
@@ -95,7 +97,8 @@ class Call:
             for row in decode(batch, self, self.choose, self._checks, stream):
                 if self.choose.constraints is not None:
                     self.choose.constraints.forget(row)
-                yield row
+                with self._checks.paused():
+                    yield row
             batch.stepper.close()
             del batch
             group = self.take(slots)
@@ -105,7 +108,8 @@ class Call:
 
     def take(self, count: int) -> list[Row]:
         late = self._checks.call_is_late()
-        rows = list(self._waiting if late else islice(self._waiting, count))
+        with self._checks.paused():
+            rows = list(self._waiting if late else islice(self._waiting, count))
         self._checks.admit(rows)
         if late:
             for row in rows:
@@ -118,7 +122,10 @@ class Call:
     def prefill(self, rows: list[Row], batch: Batch) -> Prefilled:
         request = self._request_for(rows)
         batch.stepper.expect(request.mask.shape[1] + most_steps(rows), hidden_tokens(rows, literal=False))
-        return prefill(request, self.runner, layer_factory(request.cache, request.cache_implementation), self._common)
+        with without_cudnn_attention():
+            return prefill(
+                request, self.runner, layer_factory(request.cache, request.cache_implementation), self._common
+            )
 
     def warn(self, rows: Sequence[Row]) -> None:
         """Tell the caller of what these finished rows could not do."""
@@ -137,10 +144,7 @@ class Call:
             )
 
     def _request_for(self, rows: list[Row]) -> Request:
-        if self._common is None:
-            return self.request
-        self.runner.adapters.select([row.index for row in rows])
-        return self.request.for_rows(rows)
+        return self.request if self._common is None else self.request.for_rows(rows)
 
     def _start(self, rows: list[Row], layouts: list[Layout] | None, refills: bool) -> Batch:
         request, runner, steps = self._request_for(rows), self.runner, most_steps(rows)
@@ -180,7 +184,9 @@ class Call:
     def _chooser(self, known: list[Row], first: list[Row]) -> Chooser:
         request, settings = self.request, self.request.generation_config
         processors, warpers = split_warpers(request.processors)
-        shown = known if known and may_tell_rows_apart(processors) else first
+        own_ages, device = None, request.ids.device
+        if self._common is not None and may_tell_rows_apart(processors):
+            own_ages = OwnAges(left_padded(request.prompts, self.pad, device)[0] if known else None, self.pad)
         constraints = Constraints(
             request.ids if known else None,
             settings.num_return_sequences,
@@ -188,7 +194,7 @@ class Call:
             request.constraint_factory,
         )
         return Chooser(
-            Processors(processors, shown, request.ids.shape[1], self.pad, request.ids.device),
+            Processors(processors, first, request.ids.shape[1], self.pad, device, own_ages),
             constraints if self._rules.constrained else None,
             Sampler(warpers, bool(settings.do_sample)),
             fallback=next(iter(request.end_ids), None),

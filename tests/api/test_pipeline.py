@@ -62,6 +62,7 @@ def test_strings_new_text_and_tokens_have_the_shapes_of_text_generation():
     assert full["reasoning_content"] == new["reasoning_content"] == trace.thinking
     assert pipe(text, return_tensors=True)[0]["generated_token_ids"] == run("qwen3", [HARD]).sequences[0].tolist()
     assert pipe(chat(EASY), stop_sequence=" is")[0]["generated_text"][-1]["content"] == "the sum of a b is"
+    assert pipe(text, padding="max_length", max_length=60)[0]["trace"].raw_ids == trace.raw_ids
     assert pipe([]) == []
 
 
@@ -123,6 +124,7 @@ def test_a_streamer_follows_one_prompt():
         (chat(EASY), {"tau_A": 1}, "tau_a"),
         (chat(EASY), {"copt_enabled": False, "preset": "fast"}, "no effect"),
         ([{"question": EASY}], {}, "KeyDataset"),
+        (chat(EASY), {"output_scores": True}, "`output_scores`"),
         (7, {}, "not a int"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from tiny_models import FAMILIES, build, family
 from transformers import DynamicCache, StoppingCriteria
 
 import hf_copt
-from hf_copt.engine.decoding import batch
+from hf_copt.engine.decoding import batch, stopping
 from hf_copt.engine.model import attention
 from hf_copt.engine.replies import generate_replies
 from hf_copt.engine.steps import static
@@ -141,6 +142,34 @@ def test_a_processor_finds_each_row_at_its_own_place():
 
     options = {"logits_processor": [one_digit], "max_new_tokens": 8}
     assert torch.equal(*(run("qwen3", MIXED, **options, max_running_rows=rows).sequences for rows in (2, None)))
+
+
+def test_a_processor_counts_each_reply_s_own_tokens():
+    width, end = encode(load("qwen3")[1], MIXED)["input_ids"].shape[1], load("qwen3")[1].eos_token_id
+
+    def ten_tokens(ids, scores):
+        scores[:, end] = 1e4 if ids.shape[1] - width >= 10 else -1e4
+        return scores
+
+    options = {"logits_processor": [ten_tokens], "tau_a": math.inf}
+    assert [t.total_tokens for t in run("qwen3", MIXED, max_running_rows=2, **options).traces] == [11] * 5
+    assert [reply.trace.total_tokens for reply in replies([prompt(HARD)] * 5, **options)] == [11] * 5
+
+
+def test_a_row_s_deadline_waits_for_a_slow_reader(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(monotonic=lambda: now[0], time=lambda: now[0]))
+    for reply in replies([prompt(question) for question in MIXED], max_time=5):
+        assert reply.trace.finish_reason == "eos"
+        now[0] += 10
+
+
+def test_each_row_keeps_its_adapter():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model, rows = peft.get_peft_model(family("Qwen3.5"), config).eval(), [text(30, 50) + row for row in UNEVEN[:5]]
+    names = {"adapter_names": ["default", "default", "__base__", "default", "__base__"]}
+    assert_equal(generate(model, rows, max_running_rows=2, **names), generate(model, rows, **names))
 
 
 def test_a_trace_comes_when_its_row_finishes_and_the_recorder_keeps_the_order():

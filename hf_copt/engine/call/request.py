@@ -32,7 +32,7 @@ from hf_copt.core.window_config import WINDOW_OPTION_NAMES, ParallelCompConfig, 
 from hf_copt.engine.call.options import take_options, take_places
 from hf_copt.engine.call.support import check_model, refuse_arguments, warn_of_grammars
 from hf_copt.engine.call.tokenizer import tokenizer_of
-from hf_copt.engine.compat import CACHE_NAMES, end_ids, pad_id, wants_synced_steps
+from hf_copt.engine.compat import CACHE_NAMES, end_ids, left_padded, pad_id, wants_synced_steps
 from hf_copt.engine.decoding.processors import UnpaddedPenalty
 
 # `generate` passes these on to a recipe after using them to load it.
@@ -129,13 +129,6 @@ class Request:
         axes = self.model_inputs.get("position_ids", self.ids).shape[:-2]
         inputs["position_ids"] = (mask.cumsum(1) - 1).clamp_min(0).expand(*axes, -1, -1)
         return replace(self, indices=[row.index for row in rows], ids=ids, mask=mask, model_inputs=inputs)
-
-
-def left_padded(prompts: Sequence[Sequence[int]], pad: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """`(rows, tokens)`: the ids, and a mask that is false on their padding."""
-    width = max(map(len, prompts))
-    ids = torch.tensor([[pad] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
-    return ids, torch.arange(width, device=device) >= ids.new_tensor([[width - len(prompt)] for prompt in prompts])
 
 
 def read_request(model: Any, arguments: dict[str, Any], copt: bool) -> Request:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from hf_copt.core.rows.choice import Choice
 from hf_copt.core.rows.row import Row
-from hf_copt.engine.decoding.processors import Constraints, Processors, keep_only
+from hf_copt.engine.decoding.constraints import Constraints, keep_only
+from hf_copt.engine.decoding.processors import Processors
 from hf_copt.engine.decoding.sampler import TOO_MANY_TIES, Sampler
 
 

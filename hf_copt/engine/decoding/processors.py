@@ -1,16 +1,18 @@
-"""Apply logits processors and constraints, each to the history that it should see."""
+"""Apply logits processors, each to the history that it should see."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import transformers as tf
 from torch import Tensor
 
-from hf_copt.core.rows.choice import Choice
 from hf_copt.core.rows.row import Row
-from hf_copt.engine.compat import to_device
+from hf_copt.engine.compat import left_padded, to_device
 from hf_copt.engine.decoding.sampler import CUTTING_WARPERS, WARPERS
+
+Processor = Callable[[Tensor, Tensor], Tensor]
 
 _MINIMUMS = (tf.MinLengthLogitsProcessor, tf.MinNewTokensLengthLogitsProcessor)
 # These read only the length of the history, which for them is the prompt's plus that of the returned tokens.
@@ -44,7 +46,7 @@ def may_tell_rows_apart(processors: Sequence[Any]) -> bool:
 
 
 class Histories:
-    """Every row's prompt and raw stream without a rejected draft, left-padded. Other rows go on with padding."""
+    """Every row's prompt and raw stream without a rejected draft, left-padded. Finished rows go on with padding."""
 
     ids: Tensor
 
@@ -63,7 +65,7 @@ class Histories:
             self._rows, self._rejected = rows, [row.rejected for row in rows]
             self._rebuild()
             return
-        latest = [[self._pad if row.done or not row.raw else row.raw[-1]] for row in rows]
+        latest = [[self._pad if row.done else row.raw[-1]] for row in rows]
         self.ids = torch.cat([self.ids, to_device(latest, self._device)], 1)
 
     def unpadded(self) -> Tensor:
@@ -78,6 +80,40 @@ class Histories:
         self._pads = torch.tensor([[width - len(ids)] for ids in histories], device=self._device)
 
 
+class OwnAges:
+    """Calls a processor of the caller's on rows that joined at different steps, once for each length of history.
+
+    Such a processor may count a reply's tokens by the width of what it is shown, so no history is padded to another's.
+
+    Args:
+        prompts: All of the call's, left-padded, if they are known. The processor may then have something for each row
+            by its index, so it is shown as many rows, of which only the running ones mean anything.
+    """
+
+    def __init__(self, prompts: Tensor | None, pad: int) -> None:
+        self._prompts, self._pad = prompts, pad
+        self._scores: Tensor | None = None
+
+    def __call__(self, processor: Processor, rows: list[Row], scores: Tensor) -> Tensor:
+        ages: dict[int, list[int]] = {}
+        for slot, row in enumerate(rows):
+            ages.setdefault(len(row.history), []).append(slot)
+        for slots in ages.values():
+            scores[slots] = self._of_one_age(processor, [rows[slot] for slot in slots], scores[slots])
+        return scores
+
+    def _of_one_age(self, processor: Processor, rows: list[Row], scores: Tensor) -> Tensor:
+        if self._prompts is None:
+            ids, _ = left_padded([[*row.prompt.ids, *row.history] for row in rows], self._pad, scores.device)
+            return processor(ids, scores)
+        if self._scores is None:
+            self._scores = scores.new_zeros(len(self._prompts), scores.shape[1])
+        indices, histories = [row.index for row in rows], self._prompts.new_tensor([row.history for row in rows])
+        ids = torch.nn.functional.pad(self._prompts, (0, histories.shape[1]), value=self._pad)
+        ids[indices, self._prompts.shape[1] :], self._scores[indices] = histories, scores
+        return processor(ids, self._scores)[indices]
+
+
 class Processors:
     """A call's logits processors. They get as many rows at every step, since some are bound to that number.
 
@@ -86,12 +122,21 @@ class Processors:
     Args:
         rows: The rows that they are shown at first. Any other takes the place of a finished one.
         width: That of the prompts from which the processors were made.
+        own_ages: Calls those of the caller's, if rows join late.
     """
 
-    def __init__(self, processors: Sequence[Any], rows: list[Row], width: int, pad: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        processors: Sequence[Any],
+        rows: list[Row],
+        width: int,
+        pad: int,
+        device: torch.device,
+        own_ages: OwnAges | None,
+    ) -> None:
         self._rows, self._size, self._width = list(rows), len(rows), width
         self._places = {row.index: place for place, row in enumerate(rows)}
-        self._processors = processors
+        self._processors, self._own_ages = processors, own_ages
         # The last step's scores before any warper among the processors cut their tail off.
         self.uncut: Tensor | None = None
         self._reads_ids = any(type(processor) not in _BY_LENGTH for processor in processors)
@@ -101,10 +146,9 @@ class Processors:
         """Call this when `rows` are about to take their first step."""
         free = (place for place, row in enumerate(self._rows) if row.done)
         for row in rows:
-            if row.index not in self._places:
-                self._places[row.index] = place = next(free)
-                del self._places[self._rows[place].index]
-                self._rows[place] = row
+            self._places[row.index] = place = next(free)
+            del self._places[self._rows[place].index]
+            self._rows[place] = row
         self._histories.restart()
 
     def advance(self) -> None:
@@ -138,12 +182,14 @@ class Processors:
                 uncut = scores.index_select(0, indices)
             if type(processor) in _BY_LENGTH:
                 scores = self._by_length(processor, running, scores)
+            elif self._own_ages is not None and may_tell_rows_apart([processor]):
+                scores[indices] = self._own_ages(partial(self._by_history, processor), running, scores[indices])
             else:
                 ids = histories.unpadded() if type(processor) is UnpaddedPenalty else histories.ids
                 scores = self._by_history(processor, ids, scores)
         return scores.index_select(0, indices), uncut
 
-    def _by_history(self, processor: Callable[[Tensor, Tensor], Tensor], ids: Tensor, scores: Tensor) -> Tensor:
+    def _by_history(self, processor: Processor, ids: Tensor, scores: Tensor) -> Tensor:
         try:
             return processor(ids, scores)
         except Exception as error:
@@ -168,53 +214,3 @@ class Processors:
                 return processor(shape, scores)  # type: ignore[no-any-return]
             scores[indices] = processor(shape, scores[indices])
         return scores
-
-
-class Constraints:
-    """Constraints on the draft and the answer. Each sees one row's prompt and that text alone.
-
-    Args:
-        prompts: As the caller gave them, with their padding, if they came as one tensor.
-    """
-
-    def __init__(
-        self,
-        prompts: Tensor | None,
-        sequences_per_prompt: int,
-        allowed_tokens: Callable[[int, Tensor], Sequence[int]] | None,
-        factory: Callable[[], Callable[[Tensor, Tensor], Tensor]] | None,
-    ) -> None:
-        self._prompts, self._per_prompt = prompts, sequences_per_prompt
-        self._allowed_tokens, self._factory = allowed_tokens, factory
-        self._grammars: dict[tuple[int, bool], Callable[[Tensor, Tensor], Tensor]] = {}
-
-    def __call__(self, running: list[Row], choices: list[Choice], scores: Tensor) -> Tensor:
-        scores = scores.clone()
-        for slot, row in enumerate(running):
-            if not choices[slot].constrained:
-                continue
-            prompt = to_device(row.prompt.ids, scores.device) if self._prompts is None else self._prompts[row.index]
-            seen = torch.cat([prompt, prompt.new_tensor(row.text)])
-            if self._allowed_tokens is not None:
-                allowed = list(self._allowed_tokens(row.index // self._per_prompt, seen))
-                if not allowed:
-                    raise ValueError(
-                        f"`prefix_allowed_tokens_fn` allows no token for row {row.index}. Allow an end token at least."
-                    )
-                keep_only(scores[slot], allowed)
-            if self._factory is not None:
-                if not row.text:
-                    self._grammars[row.index, row.past_draft] = self._factory()
-                scores[slot] = self._grammars[row.index, row.past_draft](seen[None], scores[slot][None])[0]
-        return scores
-
-    def forget(self, row: Row) -> None:
-        for past_draft in (False, True):
-            self._grammars.pop((row.index, past_draft), None)
-
-
-def keep_only(scores: Tensor, allowed: list[int]) -> None:
-    """Rule out all other tokens in one row's `scores`. If processors ruled out these too, they come back."""
-    kept = scores[allowed]
-    scores.fill_(-torch.inf)
-    scores[allowed] = torch.where(kept.isneginf().all(), 0.0, kept)

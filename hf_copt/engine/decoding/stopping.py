@@ -6,7 +6,8 @@ A column is shown once every row has reached it or finished, so a row that is ah
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -60,6 +61,14 @@ class StoppingChecks:
 
     def admit(self, rows: list[Row]) -> None:
         self._admitted |= dict.fromkeys(rows, time.monotonic())
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The rows' own deadlines do not run while the caller works on a reply, or on the next prompt."""
+        start = time.monotonic()
+        yield
+        pause = time.monotonic() - start
+        self._admitted = {row: since + pause for row, since in self._admitted.items()}
 
     def call_is_late(self) -> bool:
         late = any(time.time() - clock.initial_timestamp > clock.max_time for clock in self._clocks)

@@ -66,6 +66,8 @@ def prefill(request: Request, runner: ModelRunner, make_layer: LayerFactory, com
 
     positions = inputs["position_ids"]
     inputs |= {runner.cache_key: cache, "attention_mask": mask.long(), "use_cache": True}
+    if runner.adapters.names:
+        runner.adapters.select(request.indices)
     output = stock_prefill(runner.prefill_model, ids, request.generation_config, inputs)
     if cache.get_seq_length() != mask.shape[1]:
         cache = _adopt_cache(request, output, make_layer)
