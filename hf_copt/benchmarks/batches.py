@@ -56,7 +56,8 @@ def compare_batches(model: Any, tokenizer: Any, workload: ManyPrompts) -> dict[s
     """CopT with refill runs first, in the middle and last, so that a drift of the machine shows in its ratios."""
     job = _Job(model, tokenizer, workload, workload.prompts)
     _Job(model, tokenizer, workload, 2).copt()
-    ours = [measure(model, job.copt).seconds]
+    first = measure(model, job.copt)
+    ours = [first.seconds]
     others: dict[str, Callable[[], object]] = {"fixed_batches": job.fixed_batches, "stock_pipeline": job.stock_pipeline}
     seconds = {name: measure(model, run).seconds for name, run in others.items()}
     ours.append(measure(model, job.copt).seconds)
@@ -67,6 +68,7 @@ def compare_batches(model: Any, tokenizer: Any, workload: ManyPrompts) -> dict[s
     ours.append(measure(model, job.copt).seconds)
     return {
         "settings": job.settings(),
+        "slots": {"idle_while_prompts_wait": first.result},
         "seconds": {"copt": spread(ours), **seconds},
         "copt_over": {name: spread([own / other for own in ours]) for name, other in seconds.items()},
     }
