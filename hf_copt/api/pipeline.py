@@ -13,9 +13,10 @@ from transformers.pipelines import PIPELINE_REGISTRY
 from transformers.pipelines.text_generation import ReturnType
 from transformers.utils.chat_template_utils import Chat
 
-from hf_copt.common.prompting import as_template_takes, default_budget, with_thinking
+from hf_copt.common.prompting import as_template_takes, check_tools, default_budget, with_thinking
 from hf_copt.core.config import OPTION_NAMES
 from hf_copt.core.formats.quoting import is_quoting
+from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows.rules import Role
 from hf_copt.core.validation import generation_setting, whole_number
 from hf_copt.engine.call.support import position_limit
@@ -125,7 +126,9 @@ class CoptPipeline(TextGenerationPipeline):
                 "of a data set, pass KeyDataset(dataset, 'column')."
             )
         chat = item if isinstance(item, Chat) else Chat(item)
-        template = str(getattr(self.tokenizer, "chat_template", None) or "")
+        vocabulary = Vocabulary(self.tokenizer)
+        check_tools(vocabulary, reading.get("tools"))
+        template = vocabulary.template
         given = reading.get("tokenizer_encode_kwargs", {})
         arguments = with_thinking(given) if template else given
         taken: Any = [as_template_takes(message, template) for message in chat.messages]

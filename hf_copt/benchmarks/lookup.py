@@ -53,8 +53,7 @@ def compare_lookup(model: Any, tokenizer: Any, test: Lookup) -> dict[str, Any]:
         runs["copt_lookup"].append(ours)
         (trace,) = ours.result.traces
         markers = (event.marker for event in events if isinstance(event, TokenEvent))
-        stood = trace.accepted or trace.verdict == "budget"
-        lead = next((index for index, marker in enumerate(markers) if not marker), 0) if stood else 0
+        lead = next((index for index, marker in enumerate(markers) if not marker), 0) if trace.stood else 0
         start: Tensor = torch.cat([ids, ids.new_tensor([trace.raw_ids[:lead]])], 1)
         beyond = model.config.get_text_config(decoder=True).vocab_size
         stock = partial(generate, start, max_new_tokens=trace.total_tokens - lead, eos_token_id=beyond)

@@ -61,8 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"use only the config of --model, which may then also be a config.json or one of: {', '.join(SHAPES)}",
     )
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ... (auto)")
-    parser.add_argument("--dtype", choices=DTYPES, default="auto")
-    parser.add_argument("--trust-remote-code", action="store_true")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="that of the weights (auto)")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     for name, summary in _COUNTS.items():
         parser.add_argument("--" + name.replace("_", "-"), type=int, metavar="N", help=summary)

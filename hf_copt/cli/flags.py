@@ -65,11 +65,13 @@ def add_generation_flags(parser: argparse.ArgumentParser, without: Collection[st
     budget = f"the budget for thinking and answer (default: {DEFAULT_MAX_NEW_TOKENS})"
     group.add_argument("--max-new-tokens", type=int, metavar="N", help=budget)
     group.add_argument("--temperature", type=float, metavar="X", help="0 is greedy")
-    group.add_argument("--top-p", type=float, metavar="X")
-    group.add_argument("--top-k", type=int, metavar="N")
-    group.add_argument("--min-p", type=float, metavar="X")
-    group.add_argument("--repetition-penalty", type=float, metavar="X")
-    group.add_argument("--seed", type=int, metavar="N")
+    group.add_argument("--top-p", type=float, metavar="X", help="sample among the tokens with this much probability")
+    group.add_argument("--top-k", type=int, metavar="N", help="sample among this many tokens")
+    group.add_argument(
+        "--min-p", type=float, metavar="X", help="drop tokens below this share of the best one's probability"
+    )
+    group.add_argument("--repetition-penalty", type=float, metavar="X", help="above 1, repeat tokens less")
+    group.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add_copt_flags(parser, without)
 
 

@@ -71,6 +71,12 @@ def check_template_args(vocabulary: Vocabulary, template_args: Mapping[str, Any]
         raise ValueError("This model has no chat template to take arguments. Leave out --template-arg.")
 
 
+def check_tools(vocabulary: Vocabulary, tools: Tools | None) -> None:
+    template = vocabulary.template
+    if tools and "tools" not in template and (template or not vocabulary.has_chat_format):
+        raise ValueError("This model's chat template has no place for tools. Use another model, or remove them.")
+
+
 def default_budget(positions: int | None, prompt_length: int) -> int:
     """At most half of the positions that are left, because a rejected draft takes up some too."""
     room = (positions - prompt_length) // 2 if positions else 0
@@ -95,8 +101,7 @@ def prompt_ids(
     Given the model's `positions`, it refuses a huge chat at once. Leave them out if the chat holds a document.
     """
     template = vocabulary.template
-    if tools and "tools" not in template and (template or not vocabulary.has_chat_format):
-        raise ValueError("This model's chat template has no place for tools. Use another model, or remove them.")
+    check_tools(vocabulary, tools)
     if not vocabulary.has_chat_format:
         if len(chat) > 1:
             raise ValueError(

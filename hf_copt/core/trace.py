@@ -84,6 +84,11 @@ class CoptTrace:
         return self.finish_reason in COMPLETED
 
     @property
+    def stood(self) -> bool:
+        """Whether the draft is the answer with no thinking: it was `accepted`, or there was no room to think."""
+        return self.accepted or self.verdict == "budget"
+
+    @property
     def confirmed(self) -> bool:
         """Whether the draft was rejected, but is the answer because the thought came to its result."""
         return self.thinking_end == "confirmed"

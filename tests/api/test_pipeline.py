@@ -125,6 +125,7 @@ def test_a_streamer_follows_one_prompt():
         (chat(EASY), {"copt_enabled": False, "preset": "fast"}, "no effect"),
         ([{"question": EASY}], {}, "KeyDataset"),
         (chat(EASY), {"output_scores": True}, "`output_scores`"),
+        (chat(EASY), {"tools": [{"type": "function"}]}, "no place for tools"),
         (7, {}, "not a int"),
     ],
 )

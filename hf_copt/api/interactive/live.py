@@ -108,7 +108,7 @@ class LiveView:
         parts = {"draft": trace.draft_tokens, "thinking": trace.thinking_tokens, "answer": trace.answer_tokens}
         if trace.verdict == "no_draft":
             del parts["draft"]
-        if trace.accepted or trace.verdict == "budget":
+        if trace.stood:
             parts = {"draft": trace.draft_tokens}
         elif trace.thinking_end == "interrupted" or trace.confirmed:
             del parts["answer"]  # any that there is, is the draft

@@ -157,4 +157,7 @@ def fill(template: str, row: Mapping[str, Any]) -> tuple[str, list[str]]:
             for item in (value if isinstance(value, list) else [value])
         )
 
-    return _PLACEHOLDER.sub(cell, template), used
+    cells = [cell(placeholder) for placeholder in _PLACEHOLDER.finditer(template) if placeholder[1] is not None]
+    if not any(text.strip() for text in cells):
+        raise ValueError(f"every column of --template is empty ({', '.join(used)}). Fill one in, or remove the row.")
+    return _PLACEHOLDER.sub(cell, template), list(dict.fromkeys(used))

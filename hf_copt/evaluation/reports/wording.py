@@ -109,7 +109,7 @@ def wait_key(run: Mapping[str, Any]) -> str:
     if not (hardware := run.get("hardware")):
         return key
     return (
-        f"{key} Seconds are estimates for {hardware['device']}, from the start of a batch of up to "
+        f"{key} Seconds are estimates for {hardware['device']}, from when a prompt starts, among up to "
         f"{hardware['batch_size']}. They are added up from separate calls, include every gate that was scored, and "
         "take a hedge to cost no time. For one user's wait, pass --batch-size 1, and one gate as --gates."
     )

@@ -105,7 +105,7 @@ def _finish_capped_drafts(
     cap, scored = caller.config.draft_max_new_tokens, [caller.config.gate, *rejecting["record_gates"]]
     gate, *others = [each for each in scored if each != "kappa"] or ["logprob"]
     options = {"gate": gate, "record_gates": others or None, "tau_a": math.inf}
-    capped = [at for at, trace in enumerate(traces) if trace.draft_tokens >= cap and not _stands(trace)]
+    capped = [at for at, trace in enumerate(traces) if trace.draft_tokens >= cap and not trace.stood]
     for draw in range(MOST_REDRAWS):
         replies = caller.generate(options, [caller.prompts[at] for at in capped], -1 - draw, role="draft")
         for at, (trace, timeline) in zip(list(capped), replies, strict=True):
@@ -120,11 +120,6 @@ def _take_standing(row: Record, standing: Record, trace: CoptTrace) -> None:
     row |= {name: standing[name] for name in ("scores", "kappa_a", "draft_logprob", *SIDE_TOKENS)}
     row["attempts"].setdefault("rejected draft", row["attempts"]["draft"])
     row["attempts"]["draft"] = standing["attempts"]["draft"] | {"completed": trace.completed}
-
-
-def _stands(trace: CoptTrace) -> bool:
-    """Whether the draft is the answer, if only for lack of room to think."""
-    return trace.accepted or trace.verdict == "budget"
 
 
 def _scored_gates(caller: Caller) -> list[str]:
@@ -219,7 +214,7 @@ def _whole(replies: Sequence[tuple[CoptTrace, Timeline]]) -> list[Attempt]:
 
 def _then(draft: Attempt, thought: Attempt) -> Attempt:
     """The reply that rejects `draft` if it can, removes it, and thinks as `thought` did."""
-    if _stands(draft.trace):
+    if draft.trace.stood:
         return draft
     raw_ids = draft.trace.raw_ids + thought.trace.raw_ids
     later = ("thinking", "answer", "thinking_end", "finish_reason", "thinking_tokens", "answer_tokens")
@@ -250,7 +245,7 @@ def _row(caller: Caller, row: int, trace: CoptTrace, timeline: Timeline) -> Reco
         **{name: stored[name] for name in ("draft_tokens", "running_scores")},
         "skip_tokens": timeline.starts.get("draft", 0),
         **dict(zip(SIDE_TOKENS, _side_tokens(caller, row, trace), strict=True)),
-        "always_accepted": _stands(trace),
+        "always_accepted": trace.stood,
         "drafts_agree": None,
         "attempts": {"draft": draft | {"ungated": {name: ungated[name] for name in WAITS}}},
     }

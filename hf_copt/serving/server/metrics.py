@@ -35,10 +35,9 @@ logger = logging.getLogger("vllm.hf_copt")
 
 def tokens_by_phase(trace: CoptTrace) -> dict[str, int]:
     """Without `side` and `dropped` they add up to `total_tokens`. A draft that stands or is confirmed is the answer."""
-    stood = trace.accepted or trace.verdict == "budget"
-    rejected = 0 if stood or trace.confirmed else trace.draft_tokens
+    rejected = 0 if trace.stood or trace.confirmed else trace.draft_tokens
     # A rejected draft that stands in for the answer was paid for once.
-    answer = min(trace.answer_tokens, trace.total_tokens - (0 if stood or trace.confirmed else trace.draft_steps))
+    answer = min(trace.answer_tokens, trace.total_tokens - (0 if trace.stood or trace.confirmed else trace.draft_steps))
     text = {"rejected_draft": rejected, "thinking": trace.thinking_tokens, "answer": answer}
     markers = max(0, trace.total_tokens - sum(text.values()))
     return text | {"markers": markers, "side": trace.side_tokens, "dropped": trace.dropped_tokens}

@@ -220,3 +220,10 @@ def test_a_comma_in_a_spreadsheets_number_is_not_guessed_at(tmp_path, answer):
     (path := tmp_path / "a.csv").write_text(f"question;answer\nq;{answer}\n", encoding="utf-8")
     with pytest.raises(ValueError, match="line 2: the comma"):
         Problems(path, DataOptions())
+
+
+def test_a_template_needs_one_cell_with_text():
+    template = "{subject}: {body}"
+    assert only({"subject": "Late", "body": "", "id": 1}, template=template).messages[-1]["content"].startswith("Late:")
+    with pytest.raises(ValueError, match="every column of --template is empty"):
+        only({"subject": " ", "body": None, "id": 1}, template=template)
