@@ -401,7 +401,7 @@ def test_a_vision_model_uses_it_for_text_and_refuses_it_for_images(free_passes):
     assert [read(model, rows, cache) for rows in ([FIRST], [SECOND, text(7, 2)])] == [40, 10 + 7]
     row = [*FIRST, *[140] * 6, 5]
     image = {"pixel_values": torch.randn(24, 12), "image_grid_thw": torch.tensor([[1, 4, 6]])}
-    with pytest.raises(ValueError, match="by their tokens alone"):
+    with pytest.raises(ValueError, match="more than its tokens"):
         generate(model, [row], prompt_cache=cache, mm_token_type_ids=(torch.tensor([row]) == 140).int(), **image)
 
 
