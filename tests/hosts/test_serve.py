@@ -98,8 +98,10 @@ def test_a_bad_option_and_a_client_that_leaves_do_not_harm_the_server(ask):
     assert ask(EASY).choices[0].message.content.strip() == run("qwen3", [EASY]).traces[0].answer
 
 
-def test_a_request_names_no_file(ask):
+def test_a_request_names_no_file(ask, tmp_path):
     from openai import BadRequestError
 
-    with pytest.raises(BadRequestError, match="only name a built-in"):
-        ask(EASY, extra_body=options(copt_config={"preset": __file__}))
+    (tmp_path / "calibration.json").write_text('{"tau_a": 0.25}')
+    assert ask(EASY, extra_body=options(copt_config={"preset": "gsm8k"})).choices[0].message.content
+    with pytest.raises(BadRequestError):
+        ask(EASY, extra_body=options(copt_config={"preset": str(tmp_path / "calibration.json")}))

@@ -171,6 +171,7 @@ def test_attach_takes_every_option_as_a_flag_and_stores_a_calibrations_values(fo
         "restart_end_think_text": "C:",
         "self_check_text": "Sure?",
         "early_exit": 0.5,
+        "confirm": 0.75,
         "hedge": 8,
         "give_up": 0.25,
         "judge_after": 16,
