@@ -57,10 +57,10 @@ def test_greedy_replies_equal_those_of_generate(server, options):
         if "task_type" not in options:
             assert (choice.message.content or "") == want.answer
         assert choice.finish_reason == ("stop" if want.completed else "length")
-        assert reply.usage.completion_tokens == (len(choice.token_ids) if want.accepted else want.total_tokens)
+        assert reply.usage.completion_tokens == (len(choice.token_ids) if want.stood else want.total_tokens)
         details = reply.usage.completion_tokens_details
         assert details.reasoning_tokens == want.thinking_tokens
-        assert details.rejected_prediction_tokens == (0 if want.accepted else want.draft_steps)
+        assert details.rejected_prediction_tokens == (0 if want.stood else want.draft_steps)
 
 
 def test_adaptive_equals_generate_while_the_draft_stays_hidden(server):
