@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING
 
 # The command reads its flags before it waits for torch, and then runs this file again.
-if not getattr(sys.modules.get("hf_copt_command"), "reading_flags", False):
+if not getattr(sys.modules.get("_hf_copt_command"), "reading_flags", False):
     from hf_copt.api.bounded import BoundedResult, generate_bounded
     from hf_copt.api.documents import document_inputs
     from hf_copt.api.plugin import Strategy, register

@@ -17,11 +17,11 @@ from hf_copt.engine.cache import int8_store
 
 # It prints, for each command line, which of the slow packages have been imported by its end.
 ENTRY_POINT = """
-import contextlib, sys, hf_copt_command
+import contextlib, sys, _hf_copt_command
 for line in sys.argv[1:]:
     sys.argv[1:] = line.split()
     with contextlib.suppress(SystemExit):
-        hf_copt_command.main()
+        _hf_copt_command.main()
     print("imported:", *(name for name in ("torch", "transformers", "numpy") if name in sys.modules))
 """
 

@@ -141,13 +141,13 @@ def test_ctrl_c_exits_cleanly(monkeypatch, capsys):
 
 def test_ctrl_c_during_the_imports_exits_cleanly():
     script = """
-import sys, hf_copt_command
+import sys, _hf_copt_command
 class Interrupt:
     def find_spec(self, name, *_):
         if name == "torch":
             raise KeyboardInterrupt
 sys.meta_path.insert(0, Interrupt())
-sys.exit(hf_copt_command.main())"""
+sys.exit(_hf_copt_command.main())"""
     done = subprocess.run(
         [sys.executable, "-c", script, "ask", "Why?", "--model", "none"], capture_output=True, text=True
     )
