@@ -14,13 +14,13 @@ from transformers.pipelines.text_generation import ReturnType
 from transformers.utils.chat_template_utils import Chat
 
 from hf_copt.common.prompting import as_template_takes, check_tools, default_budget, with_thinking
-from hf_copt.core.config import OPTION_NAMES
+from hf_copt.core.config import DEFAULT_RUNNING_ROWS, OPTION_NAMES
 from hf_copt.core.formats.quoting import is_quoting
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows.rules import Role
 from hf_copt.core.validation import generation_setting, whole_number
 from hf_copt.engine.call.support import position_limit
-from hf_copt.engine.replies import DEFAULT_RUNNING_ROWS, Reply, generate_replies
+from hf_copt.engine.replies import Reply, generate_replies
 
 TASK = "copt-text-generation"
 Result = list[dict[str, Any]]  # a record for each of `num_return_sequences`

@@ -11,7 +11,6 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_copt.backends.protocol import budget_of
-from hf_copt.common.defaults import DEFAULT_BATCH_SIZES
 from hf_copt.common.loading import load_model, load_tokenizer
 from hf_copt.common.prompting import (
     STOCK_SAMPLING,
@@ -23,7 +22,7 @@ from hf_copt.common.prompting import (
     prompt_ids,
 )
 from hf_copt.core.calibrated import sampling_of
-from hf_copt.core.config import OPTION_NAMES, CoptConfig
+from hf_copt.core.config import DEFAULT_RUNNING_ROWS, OPTION_NAMES, CoptConfig
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.in_force import config_for
 from hf_copt.core.rows.rules import Role
@@ -110,7 +109,7 @@ class TransformersBackend:
     def run(
         self, prompts: Iterable[Sequence[int]], options: Mapping[str, Any], role: Role = "reply"
     ) -> Iterator[tuple[int, CoptTrace]]:
-        arguments = {"max_running_rows": DEFAULT_BATCH_SIZES["transformers"], **options}
+        arguments = {"max_running_rows": DEFAULT_RUNNING_ROWS, **options}
         if "max_new_tokens" not in arguments:
             arguments["max_new_tokens"] = partial(budget_of, options, self.positions)
             arguments.pop("max_length", None)

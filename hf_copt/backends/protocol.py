@@ -10,6 +10,7 @@ from hf_copt.core.config import CoptConfig
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
+from hf_copt.engine.call.room import budget_within
 
 
 class Backend(Protocol):
@@ -50,11 +51,9 @@ def budget_of(options: Mapping[str, Any], positions: int, prompt_length: int) ->
     """The `max_new_tokens` that `options` give a prompt of this length."""
     if "max_new_tokens" in options:
         return int(options["max_new_tokens"])
-    if "max_length" not in options:
-        return default_budget(positions, prompt_length)
-    if (budget := int(options["max_length"]) - prompt_length) < 1:
-        raise ValueError(f"the prompt has {prompt_length:,} tokens, which `max_length` leaves no room after. Raise it.")
-    return budget
+    if "max_length" in options:
+        return budget_within(options["max_length"], prompt_length)
+    return default_budget(positions, prompt_length)
 
 
 def fitting_prompt(backend: Backend, chat: Chat, tools: Tools = ()) -> list[int]:

@@ -264,6 +264,7 @@ OPTIONS: dict[str, Option] = {
     entry.name: replace(entry.metadata["option"], name=entry.name) for entry in fields(CoptConfig)
 }
 OPTION_NAMES = tuple(OPTIONS)
+DEFAULT_RUNNING_ROWS = 8  # on transformers, wherever prompts are read as slots become free
 # Those of the paper's gate. Another gate has its own `tau_a`, and never shows a rejected draft.
 DEFAULTS: dict[str, Any] = {name: entry.default for name, entry in OPTIONS.items() if entry.default is not None}
 

@@ -11,11 +11,11 @@ from transformers.generation.continuous_batching import ContinuousMixin
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 from transformers.utils.logging import tqdm
 
-from hf_copt.core.config import OPTION_NAMES
+from hf_copt.core.config import DEFAULT_RUNNING_ROWS, OPTION_NAMES
 from hf_copt.core.validation import generation_setting
 from hf_copt.engine.call.room import positions_left
 from hf_copt.engine.call.support import position_limit
-from hf_copt.engine.replies import DEFAULT_RUNNING_ROWS, generate_replies
+from hf_copt.engine.replies import generate_replies
 
 _OWN_ARGUMENTS = (*OPTION_NAMES, "copt_config", "max_running_rows")
 _MARK = f"wrapped by {__name__}"

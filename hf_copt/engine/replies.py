@@ -14,12 +14,12 @@ from hf_copt.core.rows.rules import Role
 from hf_copt.core.trace import CoptTrace
 from hf_copt.core.validation import generation_setting, whole_number
 from hf_copt.engine.call.request import PER_TOKEN_EXTRAS, read_request
+from hf_copt.engine.call.room import budget_within
 from hf_copt.engine.compat import CACHE_NAMES, left_padded, wants_synced_steps
 from hf_copt.engine.decoding.stopping import sees_whole_batch
 from hf_copt.engine.running import Call
 from hf_copt.engine.strategies import copt
 
-DEFAULT_RUNNING_ROWS = 8
 Budget = Callable[[int], int]  # `max_new_tokens`, from the length of a prompt
 
 # These are tied to the rows of one call of `generate`, or to its width. Each has the value that asks for nothing.
@@ -97,13 +97,7 @@ def _budget(model: Any, arguments: dict[str, Any]) -> Budget | None:
         return None
     arguments.pop("max_new_tokens", None)
     arguments["max_length"] = None
-
-    def rest(length: int) -> int:
-        if length >= most:
-            raise ValueError(f"A prompt has {length} tokens, and `max_length` is {most}. Set `max_new_tokens`.")
-        return int(most) - length
-
-    return rest
+    return partial(budget_within, most)
 
 
 def _inputs(prompts: list[list[int]], budget: Budget | None) -> dict[str, Any]:

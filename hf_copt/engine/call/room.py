@@ -23,6 +23,13 @@ def usable_positions(request: Request, runner: ModelRunner) -> int:
     return limit if only_tokens and not recurrent else short
 
 
+def budget_within(max_length: int, length: int) -> int:
+    """The `max_new_tokens` that `max_length` leaves a prompt of this `length`."""
+    if length >= max_length:
+        raise ValueError(f"A prompt has {length} tokens, and `max_length` is {max_length}. Set `max_new_tokens`.")
+    return int(max_length) - length
+
+
 def positions_left(length: int, limit: int) -> int:
     if length >= limit:
         raise ValueError(
