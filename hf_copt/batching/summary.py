@@ -36,6 +36,8 @@ def summary_text(summary: Mapping[str, Any]) -> str:
         f"Cut short: {summary['incomplete']:,}",
         f"Errors:    {summary['errors']:,}",
     ]
+    if summary["incomplete"]:
+        lines.append("If a reply was cut short with the `finish_reason` token_limit, raise --max-new-tokens.")
     if summary["errors"]:
-        lines.append(f"The line of each has an `error`. The first is {summary['first_error']}")
+        lines.append(f"A prompt that failed has an `error` in its line. The first is {summary['first_error']}")
     return "\n".join(lines)

@@ -9,8 +9,8 @@ _MEASURING = "--model --data --limit --question-column --answer-column --grader 
 COMMON_FLAGS = {
     "ask": f"{_GENERATING} --document",
     "chat": _GENERATING,
-    "batch": "--limit --question-column --instruction --system --preset --max-new-tokens --temperature --backend "
-    "--batch-size",
+    "batch": "--limit --question-column --template --instruction --system --preset --max-new-tokens --temperature "
+    "--backend --batch-size",
     "eval": f"{_MEASURING} --instruction --batch-size",
     "calibrate": f"{_MEASURING} --max-risk --think-share --run --log",
     "serve": "--preset --gate --tau-a --think-share --early-exit --hedge --max-thinking-tokens --audit --shadow --log",

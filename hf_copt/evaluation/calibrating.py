@@ -14,7 +14,7 @@ from hf_copt.core.config import gate_name
 from hf_copt.core.gates import GATES
 from hf_copt.core.presets import AUTO, MAX_CALIBRATION_BYTES
 from hf_copt.core.validation import one_of
-from hf_copt.evaluation.calibration.choosing import choose_by_risk, choose_by_share
+from hf_copt.evaluation.calibration.choosing import MOST_RISK, choose_by_risk, choose_by_share
 from hf_copt.evaluation.data.records import Data
 from hf_copt.evaluation.measures.outcomes import Drafts, Table
 from hf_copt.evaluation.measures.statistics import allowed_events, fewest_trials, upper_bound
@@ -142,7 +142,7 @@ def _check_enough(settings: Mapping[str, Any], max_risk: float, confidence: floa
         raise ValueError(
             f"Too few prompts: {count} cannot show a risk of at most {max_risk:g} with {100 * confidence:g}% "
             f"confidence, even if every draft is right. Give at least {fewest_trials(max_risk, confidence)}, or raise "
-            f"--max-risk to {min(upper_bound(0, count, confidence) + 5e-4, 0.999):.3f}."
+            f"--max-risk to {min(upper_bound(0, count, confidence) + 5e-4, MOST_RISK):.3f}."
         )
 
 

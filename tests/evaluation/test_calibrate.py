@@ -79,6 +79,23 @@ def test_drafts_that_no_threshold_rejects_count_against_the_bound(calibrated, tm
     assert not (tmp_path / "out.json").exists()
 
 
+def test_the_risk_that_a_refusal_suggests_is_enough(calibrated, tmp_path):
+    def leave_no_room(row):
+        if row["index"] < 5:
+            row.update(verdict="budget", always_accepted=True)
+            row["attempts"]["draft"]["correct"] = False
+            row["attempts"]["copt tau_r=0.003"] = row["attempts"]["draft"]
+
+    run = edited_run(calibrated, tmp_path, leave_no_room)
+    described = json.loads((run / "run.json").read_text())
+    described["settings"]["copt"]["show_draft"] = described["in_force"]["show_draft"] = "never"  # so all gates compete
+    (run / "run.json").write_text(json.dumps(described))
+    with pytest.raises(ValueError, match="no room to think") as refusal:
+        hf_copt.calibrate(run=run, out=tmp_path / "out.json", max_risk=0.008)
+    risk = hf_copt.calibrate(run=run, out=tmp_path / "out.json", max_risk=float(str(refusal.value).split()[-1][:-1]))
+    assert len(risk["risk"]["gates_tested"]) > 1 and risk["risk"]["allowed"] >= 5
+
+
 @pytest.mark.parametrize(
     ("draft_seconds", "minimise", "pays", "words"),
     [

@@ -86,6 +86,8 @@ def test_the_default_grader_gives_free_text_to_a_judge_that_passes_its_test(judg
     options = OPTIONS | {"rows": rows, "grader": "auto"}
     with pytest.warns(UserWarning, match="could read no answer"):  # The test bed cannot spell a verdict.
         evaluate(tmp_path / "run", **options)
-    evaluate(tmp_path / "run", judge_model=judge, **options)
+    summary = evaluate(tmp_path / "run", judge_model=judge, **options)
+    assert ("judge failed" in " ".join(summary["notes"])) is not able
+    assert ("judge failed" in " ".join(summary["conclusion"]["findings"])) is not able
     drafts = [row["attempts"]["draft"] for row in results(tmp_path / "run")]
     assert [(draft["correct"], draft["unreadable"]) for draft in drafts] == [(able, not able)] * 2

@@ -82,7 +82,7 @@ def warn_of_endings(rows: Sequence[Row]) -> None:
     if wanted := [row.draft.budget_wanted for row in rows if row.draft and row.draft.budget_wanted]:
         warnings.warn(
             f"A draft would have been rejected, but max_new_tokens={rows[0].rules.max_new_tokens} leaves no room to "
-            f"think, so it stands. Pass max_new_tokens={max(wanted)} or more.",
+            f"think, so it is the answer. Pass max_new_tokens={max(wanted)} or more. A longer draft needs more.",
             stacklevel=2,
         )
     if any(row.finish_reason == "no_answer" and row.rejected and row.rules.config.ensure_answer for row in rows):

@@ -25,6 +25,7 @@ from hf_copt.evaluation.runs.policy import Policy
 # With too few prompts to test every gate, those that come first here are tested, after the one in force.
 GATE_PRIORITY = ("mixed", "logprob", "self_check", "entropy", "kappa")
 SHARE_TOLERANCE = 0.05
+MOST_RISK = 0.999
 DRAFT_OPTIONS = ("hedge", "judge_after", "draft_max_new_tokens")
 
 
@@ -70,11 +71,14 @@ def choose_by_risk(
     allowed = allowed_events(count, max_risk, each)
     certain = {policy: int(lost(table, policy).sum()) for policy in tested}
     if (least := min(certain.values())) > allowed:
+        # A higher risk lets more candidates be tested, and they share the confidence.
+        most = len(_candidates(table, run, gate, MOST_RISK, confidence))
+        enough = min(upper_bound(least, count, shared_confidence(confidence, most)) + 5e-4, MOST_RISK)
+        cause = "no room to think: raise --max-new-tokens" if table.no_room.any() else "no score: use another --gate"
         raise NoThreshold(
             max_risk,
-            f"Thinking overturns {least} drafts that CopT accepts at any threshold, and {count} prompts allow "
-            f"{allowed}. Such a draft has one token (use another --gate than kappa) or no room to think (raise "
-            f"--max-new-tokens). Or raise --max-risk to {upper_bound(least, count, each) + 5e-4:.3f}.",
+            f"Thinking overturns {least} drafts that are the answer at any threshold, and {count} prompts allow "
+            f"{allowed}. Such a draft has {cause}. Or calibrate with --max-risk {enough:.3f}.",
         )
 
     def price(policy: Policy) -> float:

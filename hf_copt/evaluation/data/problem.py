@@ -349,15 +349,19 @@ def _find_chat(row: dict[str, Any], named: str | None) -> tuple[dict[str, Any], 
             refuse_broken_chat(cell)
             cell = parse_json(cell, f"column {column!r}") if field_key(column) in CHAT_KEYS else cell
         if is_request and named is None and not isinstance(value, Mapping | list):
-            raise ValueError(
-                f"no column holds the question, as {column!r} holds no request in JSON. Correct that cell, or name a "
-                f"column with --question-column: {list(row)}."
-            )
+            raise ValueError(f"{column!r} holds no request in JSON, and no other {_no_question(row)}")
         if isinstance(cell, Mapping) or (is_request and named is None):
             row = with_fields(row, column)
             break
         return row, column, cell
-    raise ValueError(f"no column holds the question. Name one with --question-column: {list(row)}.")
+    raise ValueError(f"no {_no_question(row)}")
+
+
+def _no_question(row: Mapping[str, Any]) -> str:
+    return (
+        f"column holds the question. Name one with --question-column: {list(row)}. To send several, join them as in "
+        '--template "{Subject}: {Body}".'
+    )
 
 
 def _is_bare_input(name: str, cell: Any) -> bool:

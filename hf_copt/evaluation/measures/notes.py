@@ -24,7 +24,7 @@ def notes(drafts: Drafts, run: Mapping[str, Any]) -> list[str]:
     if drafts.policy.draft:
         found += _draft_notes(drafts)
     if isinstance(drafts, Table) and (endings := int((~drafts.always.completed | drafts.thinking_cut).sum())):
-        found.append(f"The budget cut short {endings} of the replies of always thinking. Raise --max-new-tokens.")
+        found.append(f"A limit cut always thinking's thought or answer on {endings} prompts. Raise --max-new-tokens.")
     return found
 
 
@@ -38,20 +38,22 @@ def grading_warnings(drafts: Drafts, run: Mapping[str, Any]) -> list[str]:
         for what, rows in replies.items()
         if rows.mean() > MANY_UNREADABLE
     ]
-    found = []
+    found, no_judge = [], run.get("judge_passed_test") is False
     if many:
+        effect = "count as wrong" if run["settings"]["standard"] == "answers" else "agree with no other reply"
         found.append(
-            f"The grader could read no answer from {' and '.join(many)}. They count as wrong. Read some: the task "
-            "may need --grader judge, --answer-regex, or an --instruction on how to answer."
+            f"The grader could read no answer from {' and '.join(many)}. They {effect}. Read some: the task "
+            f"may need {'' if no_judge else '--grader judge, '}--answer-regex, or an --instruction on how to answer."
         )
-    if run["settings"]["grader"] == "judge" and run.get("judge_passed_test") is False:
+    if no_judge and (many or run["settings"]["grader"] == "judge"):
         found.append("The judge failed a simple test, so do not trust these grades. Name a stronger --judge-model.")
     return found
 
 
 def grading_fault(table: Table, run: Mapping[str, Any]) -> str | None:
     """Why nothing can be concluded from these grades, if so. With a broken grader, every method looks as good."""
-    if run["settings"]["grader"] == "judge" and run.get("judge_passed_test") is False:
+    relies_on_judge = (table.draft.unreadable & table.draft.completed).mean() > TOO_MANY_UNREADABLE
+    if run.get("judge_passed_test") is False and (relies_on_judge or run["settings"]["grader"] == "judge"):
         return "The judge failed a simple test. Name a stronger --judge-model."
     if (unread := table.always.unreadable & table.always.completed).mean() > TOO_MANY_UNREADABLE:
         return (

@@ -47,7 +47,8 @@ def conclude(table: Table, run: Mapping[str, Any], folder: Path) -> tuple[dict[s
     try:
         policy, figures = choose_by_risk(table, run, settings["copt"].get("gate"), risk, DEFAULT_CONFIDENCE, "tokens")
     except NoThreshold as error:
-        return uncalibrated(f"No threshold keeps the risk within {risk:.0%}.", error.cause)
+        headline = f"Think always for now: at any threshold, CopT may lose the answer to over {risk:.0%} of prompts."
+        return uncalibrated(headline, error.cause)
     calibration, gate = concluded(figures), ["--gate", policy.gate] if "gate" in settings["copt"] else []
     uses_copt = calibration["recommended"]["method"] == "copt"
     conclusion = {
