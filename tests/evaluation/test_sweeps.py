@@ -251,10 +251,27 @@ def test_the_risk_bound_counts_confirmed_drafts(tmp_path, any_result, drafts_are
     assert np.mean([trace.total_tokens + trace.side_tokens for trace in traces]) == calibration["expected"]["tokens"]
 
 
-def test_judging_early_equals_a_real_call(tmp_path):
-    tau_a = median(np.array([trace.score or math.nan for trace in real(judge_after=10, tau_a=math.inf)]))
-    _, table, _ = evaluate(tmp_path, judge_after=10, tau_a=tau_a)
-    assert_equal(copt(table, tau_a=tau_a), real(judge_after=10, tau_a=tau_a))
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("budget", [200, 80])
+def test_judging_early_equals_a_real_call(tmp_path, plain, budget):
+    options = {"plain": plain, "judge_after": 10, "max_new_tokens": budget}
+    standing = real(**options, tau_a=math.inf)
+    tau_a = median(np.array([trace.score or math.nan for trace in standing]))
+    _, table, _ = evaluate(tmp_path, **options, tau_a=tau_a)
+    assert_equal(copt(table, tau_a=tau_a), real(**options, tau_a=tau_a))
+    drafts = [row["attempts"]["draft"] for row in RunFolder(tmp_path).rows()]
+    pairs = [(draft, trace) for draft, trace in zip(drafts, standing, strict=True) if trace.stood]
+    assert [(draft["text"], draft["completed"]) for draft, _ in pairs] == [(t.answer, t.completed) for _, t in pairs]
+    assert any(trace.draft_tokens > 10 for _, trace in pairs)
+
+
+def test_a_sampled_draft_goes_on_from_where_it_was_judged(tmp_path):
+    evaluate(tmp_path, draft_max_new_tokens=22, do_sample=True, temperature=5.0)
+    capped = [row["attempts"] for row in RunFolder(tmp_path).rows() if row.get("capped")]
+    assert len(capped) == sum(draft >= 22 for draft, _, _ in LENGTHS)
+    for attempts in capped:
+        assert attempts["draft"]["text"].startswith(attempts["rejected draft"]["text"])
+        assert attempts["draft"]["completed"] and attempts["draft"]["tokens"] > attempts["rejected draft"]["tokens"]
 
 
 @pytest.mark.parametrize("right_drafts", [0, 7])

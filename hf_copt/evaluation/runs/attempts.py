@@ -58,10 +58,9 @@ def generate_rows(caller: Caller, exits: Sequence[float], thinking_off: bool) ->
         first = caller.generate(rejecting, role=role)
     rows = [_row(caller, at, *drafted) for at, drafted in enumerate(first)]
     drafts, traces = _whole(first), [trace for trace, _ in first]
-    if config.judge_after and config.draft is not False:
-        traces = _let_drafts_stand(caller, rows, rejecting)
     if config.ensure_answer and config.draft_max_new_tokens:
-        _finish_capped_drafts(caller, rows, traces, rejecting)
+        _judge_at_cap(caller, rows, traces, rejecting)
+    _finish_drafts(caller, rows, traces)
     attempts = {copt_key(settings.tau_r[0]): dict(enumerate(drafts))}
     if not settings.drafts_only:
         thoughts = _thoughts(caller, rows, [draft.trace for draft in drafts], exits)
@@ -87,39 +86,57 @@ def _no_draft(caller: Caller) -> tuple[CoptTrace, Timeline]:
     return row.trace(), Timeline()
 
 
-def _let_drafts_stand(caller: Caller, rows: Sequence[Record], rejecting: Mapping[str, Any]) -> list[CoptTrace]:
-    """With `judge_after`, the drafts so far were cut at their verdicts. These go on to their ends."""
-    standing = caller.generate({**rejecting, "tau_a": math.inf}, role="draft")
-    for at, (row, (trace, timeline)) in enumerate(zip(rows, standing, strict=True)):
-        _take_standing(row, _row(caller, at, trace, timeline), trace)
-    return [trace for trace, _ in standing]
-
-
-def _finish_capped_drafts(
+def _judge_at_cap(
     caller: Caller, rows: Sequence[Record], traces: list[CoptTrace], rejecting: Mapping[str, Any]
 ) -> None:
-    """Every gate but kappa judges a draft at its cap, and may let it finish. Put those drafts in `rows` and `traces`.
+    """Every gate but kappa judges a draft at its cap. Put the drafts with those scores in `rows` and `traces`.
 
-    A sampled draft is drawn until it reaches the cap again, so that long drafts keep their share.
+    With kappa in force they have none. They are then drawn until they reach the cap again, so that long drafts keep
+    their share.
     """
-    cap, scored = caller.config.draft_max_new_tokens, [caller.config.gate, *rejecting["record_gates"]]
-    gate, *others = [each for each in scored if each != "kappa"] or ["logprob"]
-    options = {"gate": gate, "record_gates": others or None, "tau_a": math.inf}
-    capped = [at for at, trace in enumerate(traces) if trace.draft_tokens >= cap and not trace.stood]
+    cap = caller.config.draft_max_new_tokens
+    gate, *others = [each for each in rejecting["record_gates"] if each != "kappa"] or ["logprob"]
+    options = {"gate": gate, "record_gates": others or None, "tau_a": REJECT_ALL}
+    unread = [at for at, trace in enumerate(traces) if trace.verdict == "cap" and trace.gate == "kappa"]
     for draw in range(MOST_REDRAWS):
-        replies = caller.generate(options, [caller.prompts[at] for at in capped], -1 - draw, role="draft")
-        for at, (trace, timeline) in zip(list(capped), replies, strict=True):
+        replies = caller.generate(options, [caller.prompts[at] for at in unread], -2 - draw, role="draft")
+        for at, (trace, timeline) in zip(list(unread), replies, strict=True):
             if trace.draft_tokens >= cap:
-                capped.remove(at)
-                traces[at], rows[at]["capped"] = trace, True
-                _take_standing(rows[at], _row(caller, at, trace, timeline), trace)
+                unread.remove(at)
+                traces[at], judged, attempts = trace, _row(caller, at, trace, timeline), rows[at]["attempts"]
+                rows[at] |= {name: judged[name] for name in ("scores", "draft_logprob", *SIDE_TOKENS)}
+                attempts |= {"rejected draft": attempts["draft"], "draft": judged["attempts"]["draft"]}
+    for row, trace in zip(rows, traces, strict=True):
+        if _is_cut(trace, cap) and cap < (caller.config.judge_after or math.inf):
+            row["scores"].pop("kappa", None)
+            row |= {"capped": True, "kappa_a": None}
 
 
-def _take_standing(row: Record, standing: Record, trace: CoptTrace) -> None:
-    """Give the row of a draft that was cut at its verdict the scores and the text of one that went on."""
-    row |= {name: standing[name] for name in ("scores", "kappa_a", "draft_logprob", *SIDE_TOKENS)}
-    row["attempts"].setdefault("rejected draft", row["attempts"]["draft"])
-    row["attempts"]["draft"] = standing["attempts"]["draft"] | {"completed": trace.completed}
+def _finish_drafts(caller: Caller, rows: Sequence[Record], traces: Sequence[CoptTrace]) -> None:
+    """A draft that was judged under way was cut there. Add to its row how it goes on if it passes."""
+    config = caller.config
+    judged_at = min(config.judge_after or math.inf, config.draft_max_new_tokens or math.inf)
+    if not (cut := {at: each for at, each in enumerate(traces) if _is_cut(each, judged_at)}):
+        return
+    written = int(judged_at) + (0 if caller.markers.format.phrases else len(caller.markers.draft_lead))
+    least = caller.settings.generation.get("min_new_tokens")
+    left = {"max_new_tokens": max(1, caller.budget - written), "min_new_tokens": least and max(0, least - written)}
+    prompts = [caller.prompts[at] + each.raw_ids[: each.draft_steps] for at, each in cut.items()]
+    rests, clock = caller.clocked(UNSCORED | left, prompts, -1, role="ordinary")
+    timelines = clock.timelines((at, 0) for at in range(len(cut)))  # A real call would not prefill the draft.
+    for (at, begun), rest, timeline in zip(cut.items(), rests, timelines, strict=True):
+        attempts, cost = rows[at]["attempts"], timeline.whole()
+        draft, ids = attempts["draft"], begun.raw_ids[begun.draft_steps - begun.draft_tokens : begun.draft_steps]
+        text = caller.backend.vocabulary.decode(ids + rest.raw_ids[: -1 if rest.finish_reason == "eos" else None])
+        whole = {name: draft[name] + getattr(cost, name) for name in ("tokens", "steps", "seconds", "reply_seconds")}
+        ungated = draft["ungated"] | {"reply_seconds": draft["ungated"]["reply_seconds"] + cost.reply_seconds}
+        attempts.setdefault("rejected draft", draft)
+        attempts["draft"] = draft | whole | {"text": text.strip(), "completed": rest.completed, "ungated": ungated}
+
+
+def _is_cut(draft: CoptTrace, length: float) -> bool:
+    """Whether its score at this `length` rejected it."""
+    return bool(draft.scores) and draft.draft_tokens >= length and not draft.stood
 
 
 def _scored_gates(caller: Caller) -> list[str]:
