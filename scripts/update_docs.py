@@ -1,4 +1,4 @@
-"""Bring the generated parts of the manual up to date: the tables of options and flags, and the README's picture.
+"""Bring the generated parts of the manual up to date: the tables of options, flags and results, and the picture.
 
 A generated part of a page stands between the lines `<!-- generated: NAME -->` and `<!-- end -->`.
 """
@@ -9,8 +9,10 @@ import inspect
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+from results_tables import TABLES, table
 
 import hf_copt
 from hf_copt.cli.flags import COPT_FLAGS
@@ -21,13 +23,8 @@ from hf_copt.core.option import Server
 from hf_copt.core.presets import AUTO, FAST, PRESETS, Model, model_preset
 
 DOCS = Path(__file__).parents[1] / "docs"
-PICTURED_RUN = DOCS / "results" / "thinking"
+STORED_RUN = DOCS / "results" / "run.tar.xz"
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(?=<!-- end -->)", re.DOTALL)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in (header, *rows)]
-    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
 
 
 def listed(names: Sequence[str]) -> str:
@@ -99,20 +96,21 @@ def flags() -> str:
     return "\n\n".join(f"### {listed(names)}\n\n{table(('Flag', 'Meaning'), rows)}" for names, rows in groups.items())
 
 
-def picture() -> str:
-    """`eval` writes its reports into the run's folder, so it gets a copy."""
+def from_the_run() -> tuple[dict[str, str], str]:
+    """The stored run's tables by their names, and the picture that `eval` draws of it."""
     with tempfile.TemporaryDirectory() as folder:
-        run = shutil.copytree(PICTURED_RUN, Path(folder, "run"))
+        shutil.unpack_archive(STORED_RUN, run := Path(folder), filter="data")
         hf_copt.evaluate(None, None, run)
-        return (run / "plot.svg").read_text(encoding="utf-8")
+        return {part.__name__: part(run) for part in TABLES}, (run / "plot.svg").read_text(encoding="utf-8")
 
 
 def updates() -> dict[Path, str]:
     """The new text of each file that is out of date."""
-    parts = {part.__name__: part for part in (options, presets, thresholds, windows, commands, flags)}
-    texts = {DOCS / "plot.svg": picture()}
-    for page in DOCS.glob("*.md"):
-        texts[page] = GENERATED.sub(lambda found: f"{found[1]}\n{parts[found[2]]()}\n\n", page.read_text("utf-8"))
+    parts, picture = from_the_run()
+    parts |= {part.__name__: part() for part in (options, presets, thresholds, windows, commands, flags)}
+    texts = {DOCS / "plot.svg": picture}
+    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
+        texts[page] = GENERATED.sub(lambda found: f"{found[1]}\n{parts[found[2]]}\n\n", page.read_text("utf-8"))
     return {path: text for path, text in texts.items() if not path.exists() or path.read_text("utf-8") != text}
 
 

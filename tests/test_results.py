@@ -1,123 +1,150 @@
-"""The figures of docs/results.md follow from its recordings and today's "fast", and its script runs."""
+"""The scripts behind docs/results.md run, and the stored run is that of today's "fast"."""
 
-import gzip
-import importlib.util
 import json
-import math
+import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
+import eight_bit
 import pytest
-from testbed import MODELS, ROOT, sums
+import results
+import results_tables
+import stopwatch
+import torch
+from testbed import MODELS, sums
+from transformers import AutoTokenizer, SmolLM3Config, SmolLM3ForCausalLM
+from update_docs import STORED_RUN
 
 import hf_copt
-from hf_copt.core.config import DEFAULTS
-from hf_copt.core.presets import CAREFUL_TAU_A
-from hf_copt.core.rows.draft import OWN_RESULT
+from hf_copt.core.presets import FAST_OPTIONS, known_preset
 from hf_copt.core.rows.questions import CONFIRM_THRESHOLD
-from hf_copt.core.short_result import short_result
-from hf_copt.evaluation.measures.statistics import auc, paired_difference
+from hf_copt.evaluation.runs.store import RunFolder
 
-FOLDER = ROOT / "docs" / "results"
-RECORDS = [json.loads(line) for line in gzip.decompress((FOLDER / "recordings.jsonl.gz").read_bytes()).splitlines()]
-
-
-def whole(reply):
-    """Whether it is right, its tokens, and the steps that it is waited for."""
-    return reply["right"], reply["tokens"], reply["tokens"]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:`past_key_values` is deprecated")
+MODEL = str(MODELS / "qwen3")
+FLAGS = Path("/proc/cpuinfo").read_text().split() if sys.platform == "linux" else []
+kernels = pytest.mark.skipif(
+    not ({"avx512_vnni", "avx512_bf16"} <= set(FLAGS) and shutil.which("gcc")), reason="needs gcc and AVX-512"
+)
 
 
-def gated(record, tau_a=CAREFUL_TAU_A, confirm=CONFIRM_THRESHOLD, gate="mixed"):
-    """Likewise. A draft that was recorded unfinished has no score, and counts as rejected at the cap."""
-    draft, thinking = record["draft"], record["thinking"]
-    if draft["scores"].get(gate, math.inf) <= tau_a:
-        return whole(draft)
-    length, result = draft["tokens"] if draft["scores"] else DEFAULTS["draft_max_new_tokens"], draft["result"]
-    if (
-        draft["scores"]
-        and result
-        and result == short_result(draft["text"])
-        and draft["result_probability"] >= OWN_RESULT
-    ):
-        for at, probability in thinking["confirmations"]:
-            if at > length and probability >= confirm:
-                return draft["right"], length + at, at
-    return thinking["right"], length + thinking["tokens"], max(length, thinking["tokens"])
-
-
-def columns(method, task=None):
-    return np.array([method(record) for record in RECORDS if task in (None, record["task"])], float).T
-
-
-METHODS = {
-    "Always think": lambda record: whole(record["thinking"]),
-    "Thinking off": lambda record: whole(record["off"]),
-    '`preset="fast"`': gated,
-}
-
-
-def table_rows():
-    for task in (None, "GSM8K", "StrategyQA", "CRUXEval"):
-        for name, method in METHODS.items():
-            right, tokens, steps = columns(method, task)
-            costs = f"{tokens.mean():,.0f} | {steps.mean():,.0f} | {np.percentile(steps, 95):,.0f}"
-            yield f"| {task or 'All'} | {name} | {right.sum():.0f} of {len(right)} | {costs} |"
-    always = columns(METHODS["Always think"])[0] == 1
-    points = paired_difference(columns(gated)[0] == 1, always)
-    points = {name: 100 * share for name, share in points.items()}
-    yield "{value:+.1f} points, with a 95% interval from {low:+.1f} to {high:+.1f}".format(**points)
-    others = [("mixed", tau_a, confirm) for tau_a in (0.1, 0.15, 0.2, 0.3) for confirm in (math.inf, 0.8)]
-    others.remove(("mixed", CAREFUL_TAU_A, CONFIRM_THRESHOLD))  # "fast" itself
-    for gate, tau_a, confirm in [*others, ("logprob", 0.15, 0.8), ("logprob", 0.25, 0.8)]:
-        right, tokens, steps = columns(lambda record: gated(record, tau_a, confirm, gate))  # noqa: B023
-        figures = f"{right.sum():.0f} | {(always & (right == 0)).sum()} | {tokens.mean():,.0f} | {steps.mean():,.0f}"
-        yield f"| `{gate}` | {tau_a} | {'off' if confirm > 1 else confirm} | {figures} |"
-    for gate in ("mixed", "self_check", "entropy", "logprob", "kappa"):
-        cells = []
-        for needed in ("mixed", "kappa"):
-            drafts = [record["draft"] for record in RECORDS if {gate, needed} <= record["draft"]["scores"].keys()]
-            area = auc(
-                np.array([each["scores"][gate] for each in drafts]), ~np.array([each["right"] for each in drafts])
-            )
-            cells.append("" if gate == "kappa" != needed else "{value:.2f} [{low:.2f}, {high:.2f}]".format(**area))
-        yield f"| `{gate}` | {cells[0] or 'not scored'} | {cells[1]} |"
-
-
-def test_the_tables_follow_from_the_recordings():
-    page = (ROOT / "docs" / "results.md").read_text()
-    assert [row for row in table_rows() if row not in page] == []
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_the_script_runs_five_tasks_and_resumes(tmp_path, monkeypatch, capsys):
-    spec = importlib.util.spec_from_file_location("results", ROOT / "scripts" / "results.py")
-    spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(script, "PROMPTS", 2)
-    script.SETTINGS |= {"max_new_tokens": 50, "thinking_budgets": [4], "progress": False}
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """Two rows of each task. IFEval's real checkers download a file, so those here pass a row by its key."""
+    monkeypatch.setattr(results, "PROMPTS", 2)
     checkers = SimpleNamespace(
         InputExample=SimpleNamespace,
         test_instruction_following_strict=lambda example, reply: SimpleNamespace(follow_all_instructions=example.key),
     )
-    monkeypatch.setitem(sys.modules, "lm_eval.tasks.ifeval.utils", checkers)  # the real ones download a file
-    ((question, total),) = sums(1)
+    monkeypatch.setitem(sys.modules, "lm_eval.tasks.ifeval.utils", checkers)
+    ((question, _),) = sums(1)
     choices = [{"label": "1", "text": "3"}, {"label": "2", "text": "4"}]
     rows = {
-        "GSM8K": {"question": question, "answer": f"So\n#### {total}"},
+        "GSM8K": {"question": question, "answer": "So\n#### 1,200"},
         "StrategyQA": {"question": question, "answer": False},
-        "CRUXEval": {"code": "def f(x): return x", "input": "1", "output": "1"},
+        "CRUXEval": {"code": "def f(x): return [x]", "input": "'a'", "output": "['a']"},
         "ARC-Challenge": {"question": {"stem": question, "choices": choices}, "answerKey": "2"},
         "IFEval": {"key": 1, "prompt": question, "instruction_id_list": [], "kwargs": []},
     }
-    for task, (name, first, *_) in script.TASKS.items():
+    for task, (name, first, *_) in results.TASKS.items():
         (tmp_path / name).write_text("\n" * first + f"{json.dumps(rows[task])}\n" * 2)
-    assert [script.prepare(tmp_path, task)[0]["answer"] for task in rows][:4] == [str(total), "No", "1", "B"]
-    with pytest.raises(SystemExit, match="no finished run of GSM8K"):
-        script.report(tmp_path / "runs")
-    script.run(str(MODELS / "qwen3"), tmp_path, tmp_path / "runs")
+    return tmp_path
+
+
+def test_the_stored_run_has_the_settings_of_the_script_and_of_fast(tmp_path):
+    shutil.unpack_archive(STORED_RUN, tmp_path, filter="data")
+    run = RunFolder(tmp_path).description()
+    settings, in_force = run["settings"], run["in_force"]
+    stored = settings | settings["copt"] | settings["generation"] | run["hardware"]
+    asked = {name: value for name, value in results.SETTINGS.items() if name not in ("methods", "group_by")}
+    assert {name: stored[name] for name in asked} == asked
+    assert settings["prompts"] == results.PROMPTS * len(results.TASKS)
+    fast = FAST_OPTIONS | known_preset(results.MODEL) | {"max_thinking_tokens": asked["max_thinking_tokens"]}
+    del fast["auto_lookup"]  # It changes no reply, and is not recorded.
+    assert (in_force["options"], in_force["confirm"]) == (fast, CONFIRM_THRESHOLD)
+
+
+@pytest.mark.parametrize(
+    ("task", "right", "wrong"),
+    [
+        (0, "So it is \\boxed{1200}.", "1,200 less 10 is \\boxed{1190}."),
+        (1, "Yes, it may seem so.\n\nAnswer: No", "No doubt.\n\nAnswer: Yes"),
+        (2, "It is wrapped.\n\nAnswer: ['a']", "It is not ['a'].\n\nAnswer: 'a'"),
+        (3, "A is too small.\n\nAnswer: B", "B is too large.\n\nAnswer: A"),
+    ],
+)
+def test_each_task_is_graded_by_its_last_line(data, task, right, wrong):
+    row = results.prompts(data)[task]
+    assert [results.grade(reply, row["answer"], row) for reply in (right, wrong)] == [True, False]
+
+
+def test_a_file_that_is_too_short_is_refused(data):
+    (data / "cruxeval.jsonl").write_text("{}\n")
+    with pytest.raises(ValueError, match="has 1 rows, and CRUXEval takes rows 400 to 401"):
+        results.prompts(data)
+
+
+def test_the_run_resumes_and_its_tables_agree_with_the_summary_of_eval(data, monkeypatch):
+    small = {"max_new_tokens": 50, "thinking_budgets": [4], "progress": False}
+    monkeypatch.setattr(results, "SETTINGS", results.SETTINGS | small)
+    results.run(MODEL, False, results.prompts(data), run := data / "run")
     monkeypatch.delattr(hf_copt.engine.replies, "Call")  # nothing more may be generated
-    script.run(str(MODELS / "qwen3"), tmp_path, tmp_path / "runs")
-    script.report(tmp_path / "runs")
-    printed = capsys.readouterr().out
-    assert "| IFEval | Always think | 2 of 2 |" in printed and "| Over all 10 |" in printed
-    assert printed.count("| yes |") + printed.count("| no |") == 6
+    results.run(MODEL, False, results.prompts(data), run)
+    summary = json.loads((run / "summary.json").read_bytes())
+    (row,) = (row for row in summary["methods"] if row["method"] == "copt" and row["tau_a"] == 0.15)
+    fast = results_tables.methods(run)['`preset="fast"`']
+    assert (fast.correct.mean(), fast.tokens.mean()) == pytest.approx((row["accuracy"]["value"], row["tokens"]))
+    assert fast.steps.mean() == pytest.approx(row["hedged"]["steps"]["mean"])
+    assert "| IFEval | Always think | 2 of 2 |" in results_tables.tasks(run)
+    assert "| IFEval: instructions kept | as often as always thinking | 2 against 2 | yes |" in results_tables.targets(
+        run
+    )
+
+
+def test_the_stopwatch_runs_both_sides_and_resumes(data, monkeypatch):
+    monkeypatch.setattr(stopwatch, "MAX_NEW_TOKENS", 150)
+    model, tokenizer, out = results.load(MODEL, False), AutoTokenizer.from_pretrained(MODEL), data / "stopwatch.jsonl"
+    rows = [{"question": question, "answer": str(total), "task": "GSM8K"} for question, total in sums(3)]
+    stopwatch.compare(model, tokenizer, rows[:2], out)
+    begun = out.read_text()
+    stopwatch.compare(model, tokenizer, rows, out)
+    lines = [json.loads(line) for line in out.read_text().splitlines()]
+    assert out.read_text().startswith(begun) and [line["index"] for line in lines] == [0, 1, 2]
+    assert sum(line["stock"]["tokens"] for line in lines) > sum(line["fast"]["tokens"] for line in lines)
+    assert "| Stock `generate` | 3 of 3 |" in results_tables.stopwatch(data)
+
+
+def error(result, exact):
+    return float((result.float() - exact).norm() / exact.norm())
+
+
+@kernels
+@pytest.mark.parametrize("tokens", [1, 7, 23, 101])
+def test_an_eight_bit_layer_is_close_to_the_exact_one(tokens):
+    torch.manual_seed(tokens)
+    weight, gate, hidden = (torch.randn(rows, 512).div(5).bfloat16() for rows in (96, 96, tokens))
+    hidden[:, 3] *= 30  # Real activations have such outliers.
+    plain, gating = (hidden.float() @ each.float().T for each in (weight, gate))
+    assert error(eight_bit.Int8Linear(weight)(hidden), plain) < 0.025
+    assert error(eight_bit.Int8Linear(weight, gate)(hidden), plain * torch.nn.functional.silu(gating)) < 0.04
+
+
+@kernels
+def test_a_converted_model_is_close_to_the_original_with_padding_and_a_cache():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 512, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 1}
+    config = SmolLM3Config(vocab_size=64, num_hidden_layers=2, pad_token_id=0, initializer_range=0.04, **sizes)
+    model, ids = SmolLM3ForCausalLM(config).bfloat16().eval(), torch.randint(64, (2, 12))
+    mask = torch.arange(12) >= torch.tensor([[0], [5]])
+    with torch.no_grad():
+        exact = model(ids, mask).logits[:, -1].float()
+        eight_bit.convert(model)
+        cache = model(ids[:, :-1], mask[:, :-1], use_cache=True).past_key_values
+        assert error(model(ids[:, -1:], mask, past_key_values=cache).logits[:, -1], exact) < 0.1
+        assert error(model(ids).logits[1, -1], exact[1]) > 0.3  # so the mask was obeyed
+
+
+def test_another_model_is_not_converted():
+    with pytest.raises(ValueError, match="Leave out --eight-bit"):
+        results.load(MODEL, True)

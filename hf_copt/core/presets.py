@@ -24,11 +24,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "agent": {"gate": "kappa", "tau_a": 1.5, "tau_r": 0.0, "draft_max_new_tokens": 512},
 }
 NAMES = (FAST, AUTO, *PRESETS)
-# At this threshold `mixed` and `logprob` lost nothing against thinking, where their own defaults did.
-CAREFUL_TAU_A = 0.15
+# At these thresholds the gates were about as accurate as thinking, where their own defaults were not.
+CAREFUL_TAU_A = {"mixed": 0.1, "logprob": 0.15}
 # By the name of a checkpoint or of a quantised copy. A fine-tune has other scores, and must not match.
 KNOWN_MODELS: dict[str, dict[str, Any]] = {
-    "SmolLM3-3B": {"gate": "mixed", "tau_a": CAREFUL_TAU_A},
+    "SmolLM3-3B": {"gate": "mixed", "tau_a": CAREFUL_TAU_A["mixed"]},
     "Qwen3-8B": PRESETS["math500"],
 }
 # What `fast` adds to a gate. docs/results.md tells how these and the threshold were chosen. The first two change no
@@ -74,7 +74,7 @@ def _best_gate(preset: str, given: Mapping[str, Any], model: Model, advise: bool
             "a careful threshold. `hf-copt calibrate` finds the gate and the threshold for your prompts.",
             stacklevel=2,
         )
-    return {"gate": gate, "tau_a": CAREFUL_TAU_A}
+    return {"gate": gate, "tau_a": CAREFUL_TAU_A[gate]}
 
 
 def decided_by(preset: object, gate_is_given: bool = False) -> tuple[str, ...]:

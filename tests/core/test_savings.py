@@ -11,6 +11,7 @@ from hf_copt.core.formats.turns import EARLY_EXIT_TEXT
 from hf_copt.core.formats.vocabulary import Vocabulary
 from hf_copt.core.gates import SpanScores
 from hf_copt.core.in_force import config_for, options_in_force
+from hf_copt.core.presets import Model, model_preset
 from hf_copt.core.rows.hedging import catch_up, fork, hedge_due
 from hf_copt.core.rows.rules import Rules
 from hf_copt.core.rows.setup import make_row
@@ -190,7 +191,7 @@ def fast(name="a/model", vocabulary=VOCABULARY, stored=(), **options):
 def test_fast_is_a_mix_that_gives_way_to_options_and_to_the_call():
     config = fast()
     assert (config.gate, config.hedge, config.confirm, config.wrap_up) == ("mixed", "auto", True, True)
-    assert (config.tau_a, config.early_exit, config.show_draft) == (0.15, None, "never")
+    assert (config.tau_a, config.early_exit, config.show_draft) == (0.1, None, "never")
     assert fast("HuggingFaceTB/SmolLM3-3B") == config
     assert not fast(show_draft="adaptive").confirm and not fast(draft=False).confirm
     assert fast("Qwen/Qwen3-8B").gate == "mixed"
@@ -199,7 +200,13 @@ def test_fast_is_a_mix_that_gives_way_to_options_and_to_the_call():
     assert (fast(confirm=False).confirm, fast(tau_a=0.5).tau_a) == (False, 0.5)
     assert fast(stored=[{"confirm": 0.1, "tau_a": 5.0, "max_thinking_tokens": 7}]) == fast(max_thinking_tokens=7)
     auto = config_for("a/model", VOCABULARY, [{"preset": "auto"}], advise=False)
-    assert (auto.hedge, auto.confirm, auto.tau_a) == (None, None, 0.15)
+    assert (auto.hedge, auto.confirm, auto.tau_a) == (None, None, 0.1)
+
+
+@pytest.mark.parametrize(("can_self_check", "gate", "tau_a"), [(True, "mixed", 0.1), (False, "logprob", 0.15)])
+def test_each_gate_of_fast_has_its_own_threshold(can_self_check, gate, tau_a):
+    options = model_preset("fast", {}, Model("a/model", can_self_check, True, True), advise=False)
+    assert (options["gate"], options["tau_a"]) == (gate, tau_a)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def test_each_page_starts_with_code_and_has_a_test():
 def test_readme(capsys):
     names = follow(ROOT / "README.md", TINY, {r"^python3 -m venv .*": ""})
     trace = names["result"]["trace"]
-    assert trace.answer and capsys.readouterr().out.endswith(f"{trace.answer}\n{trace.accepted}\n")
+    assert trace.answer and capsys.readouterr().out.endswith(f"{trace.answer}\n{trace.thinking_tokens}\n")
 
 
 def test_generate():
