@@ -63,8 +63,9 @@ def overall(run: Path) -> str:
 
 def tasks(run: Path) -> str:
     groups, compared = read(run)[1], methods(run).items()
-    rows = [(task, name, *figures(each.among(groups[task]))) for task in groups for name, each in compared]
-    return table(("Task", "Method", *FIGURES), [row for row in rows if row[0] != ALL])
+    listed = [task for task in groups if task != ALL]
+    rows = [(task, name, *figures(each.among(groups[task]))) for task in listed for name, each in compared]
+    return table(("Task", "Method", *FIGURES), rows)
 
 
 def points(outcomes: Outcomes, always: Outcomes) -> str:
